@@ -122,7 +122,7 @@ def _close(
     attrs: object = None,
 ) -> list[Traced]:
     """Record an operation with nested scopes as far out as what they use allows."""
-    scope = trace.recorder().outermost([*args, *_captured(blocks)])
+    scope = trace.recorder().outermost([*args, *captured(blocks)])
     whole = trace.place(scope, op, args, attrs=attrs)
     whole.blocks = blocks
     return [
@@ -131,7 +131,7 @@ def _close(
     ]
 
 
-def _captured(blocks: Sequence[Scope]) -> list[TraceNode]:
+def captured(blocks: Sequence[Scope]) -> list[TraceNode]:
     """Return the arrays from outside some scopes that their results depend on."""
     pending, seen, outside = [node for scope in blocks for node in scope.results], set(), []
     while pending:

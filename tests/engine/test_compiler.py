@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from factorgraph.engine import linalg, tree
 from factorgraph.engine.control import cond, each, loop, upper
-from factorgraph.engine.native import kernel
+from factorgraph.engine.native import codegen, kernel
 from factorgraph.engine.program import Edge, Map, Program, Repeat, Scan, Send, Shift
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
@@ -162,8 +162,9 @@ def test_a_rule_that_branches_on_a_value_runs_in_numpy_and_the_table_says_so():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize("host", [("x86-64", ""), ("sandybridge", "+avx")])
 def test_narrower_vectors_give_the_same_answers(host, monkeypatch):
-    kernel._host()  # which also starts LLVM
-    monkeypatch.setattr(kernel, "_host", lambda: host)
+    codegen.host()  # which also starts LLVM
+    monkeypatch.setattr(codegen, "host", lambda: host)
+    monkeypatch.setattr(codegen, "_RECENT", [])
     monkeypatch.setattr(kernel, "_compiler", lambda: repr(host))
 
     def rule(a, b):

@@ -43,8 +43,8 @@ def test_every_function_that_a_kernel_calls_is_bound_by_address():
     ufuncs = [getattr(np, name) for name in functions.REAL if hasattr(np, name)]
     x = Edge("x", Spec())
     send = Send("all", lambda x: sum(f(*[x] * f.nin) for f in ufuncs), [x], x)
-    module = Lowering(Recording(Program([send])), 2).machine.module
-    called = {f.name for f in module.functions if f.is_declaration and "llvm." not in f.name}
+    declared = Lowering(Recording(Program([send])), 2).builder.declared
+    called = {name for name in declared if "llvm." not in name}
     assert "atan2" in called
     assert called <= {name for name, address in symbols.addresses().items() if address}
 

@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from factorgraph.engine.native.lanes import COMPUTED, FLOAT, INT, Value, full
+from factorgraph.engine.native.ir import FLOAT, Value
+from factorgraph.engine.native.lanes import COMPUTED, full
 from factorgraph.engine.native.machine import Machine, Operand, Place, Strided, cost, lane_axis
 
 #: Vector registers given to one tile of a matrix product, by the machine's vector width.
@@ -13,6 +14,13 @@ TILE_REGISTERS = {8: 24, 4: 12, 2: 12}
 
 def reduce(machine: Machine, name: str, source: Operand, axes: Sequence[int], out: Strided) -> None:
     """Fold `axes` of `source` into `out` with the ufunc `name`."""
+    with machine.operation(machine.instructions(source)):
+        _reduce(machine, name, source, axes, out)
+
+
+def _reduce(
+    machine: Machine, name: str, source: Operand, axes: Sequence[int], out: Strided
+) -> None:
     lanes, axis = machine.lanes, lane_axis(source.shape)
     folded = [n if i in axes else 1 for i, n in enumerate(source.shape)]
     along = axis if axis in axes else -1
@@ -75,10 +83,17 @@ def matmul(
 
     `zeros` tells, for each factor, if it is zero ``"below"`` or ``"above"`` its diagonal.
     """
+    with machine.operation(machine.vectors(out.shape) * left.shape[-1] // 2):
+        _matmul(machine, left, right, out, zeros)
+
+
+def _matmul(
+    machine: Machine, left: Strided, right: Strided, out: Strided, zeros: tuple[str | None, ...]
+) -> None:
     *stack, rows, columns = out.shape
     inner, vectors = left.shape[-1], -(-columns // machine.width)
     across = 1 if machine.rare else min(vectors, 4 if machine.width == 8 else 3)
-    most = 1 if machine.rare else min(8, TILE_REGISTERS[machine.width] // across)
+    most = min(4 if machine.rare else 8, TILE_REGISTERS[machine.width] // across)
     down = -(-rows // -(-rows // most))
     work = rows * vectors * inner
     rolled = machine.rolls(work // 2)
@@ -101,9 +116,7 @@ def _terms(machine: Machine, first: Place, ends: list[Place]) -> tuple[Place, Pl
     if len(ends) == 1 and isinstance(first, int):
         return first, machine.offset(ends[0], [first], [-1])
     lanes = machine.lanes
-    start, one, *stops = (
-        lanes.vector(INT(x) if isinstance(x, int) else x) for x in (first, 1, *ends)
-    )
+    start, one, *stops = (lanes.vector(machine.value(x)) for x in (first, 1, *ends))
     count = lanes.apply("subtract", [_pairwise(machine, "minimum", stops), start])
     return first, lanes.scalar(lanes.combine("maximum", count, one))
 
@@ -137,8 +150,8 @@ def _tile(
             held = [build.phi(full(FLOAT, columns[j][1], 0.0).type) for _, j in cells]
             sums = accumulate(machine.offset(first, [k], [1]), held)
             for phi, total in zip(held, sums, strict=True):
-                phi.add_incoming(full(FLOAT, phi.type.count, 0.0), before)
-                phi.add_incoming(total, build.block)
+                build.add_incoming(phi, full(FLOAT, phi.type.count, 0.0), before)
+                build.add_incoming(phi, total, build.block)
     else:
         # A lone chain of sums would wait on itself, so a thin tile runs several.
         chains = max(1, min(4 // len(cells), inner // 2))

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import gc
 import hashlib
+import marshal
 import math
 import sys
 import threading
@@ -14,12 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import llvmlite
-import llvmlite.binding as llvm
 import numpy as np
 
 from factorgraph.engine.auditing import Audit
-from factorgraph.engine.native import cache, symbols
+from factorgraph.engine.native import cache, codegen
 from factorgraph.engine.program import Loop, Program
 from factorgraph.engine.recording import Recording
 from factorgraph.engine.workspace import Workspace
@@ -28,11 +27,8 @@ from factorgraph.engine.workspace import Workspace
 QUIET_SECONDS = 2.0
 #: A run expected to take longer than this leaves the main thread free to hear Ctrl-C.
 PROMPT_SECONDS = 0.1
-#: Longer code goes without loop strength reduction, whose time grows faster than the code does.
-MANY_LINES = 400_000
 
-_LLVM = threading.Lock()  # LLVM's global context is not thread-safe
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+_COMPILING = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -61,7 +57,7 @@ class Kernel:
         #: How long the last run took for each loop iteration; unknown at first.
         self.pace = float("inf")
         key = hashlib.sha256((_compiler() + recording.fingerprint()).encode()).hexdigest()
-        with _LLVM:
+        with _COMPILING:
             if key not in _LOADED:
                 _LOADED[key] = _load(cache.fetch(key, lambda: _compile(recording)))
             self._engine, self.function, self.scratch_bytes = _LOADED[key]
@@ -188,30 +184,16 @@ _LOADED: dict[str, tuple[Any, Any, int]] = {}
 
 
 @functools.cache
-def _host() -> tuple[str, str]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    symbols.bind()
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-def _target() -> Any:
-    cpu, features = _host()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu, features, opt=2, codemodel="jitdefault", jit=True)
-
-
-@functools.cache
 def _compiler() -> str:
     """Return everything besides the recording that decides what code comes out."""
     here = Path(__file__).parent
     paths = [*sorted(here.glob("*.py")), *here.parent.glob("auditing.py")]  # for the logs
     sources = [path.read_text("utf-8") for path in paths]
-    return "\n".join([llvmlite.__version__, llvm.get_process_triple(), *_host(), *sources])
+    return "\n".join([*codegen.platform(), *sources])
 
 
 def _compile(recording: Recording) -> bytes:
-    """Return the size of the scratch block, in eight bytes, and then the object code."""
+    """Return the size of the scratch block and the object code."""
     from factorgraph.engine.native.lowering import Lowering
 
     notice = threading.Timer(
@@ -220,29 +202,12 @@ def _compile(recording: Recording) -> bytes:
     )
     notice.start()
     try:
-        features = _host()[1].split(",")
-        width = 8 if "+avx512f" in features else 4 if "+avx" in features else 2
-        machine = Lowering(recording, width).machine
-        text = machine.finish()
-        module, target = llvm.parse_assembly(text), _target()
-        module.triple, module.data_layout = target.triple, str(target.target_data)
-        module.verify()
-        # The loops come out vectorised and unrolled already, so a few clean-up passes suffice.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(target, llvm.PipelineTuningOptions()))
-        if text.count("\n") > MANY_LINES:
-            llvm.set_option("", "--disable-lsr=true")
-        return machine.scratch_bytes.to_bytes(8) + target.emit_object(module)
+        machine = Lowering(recording, codegen.width()).machine
+        return marshal.dumps((machine.scratch_bytes, codegen.objects(machine.builder)))
     finally:
-        llvm.set_option("", "--disable-lsr=false")
         notice.cancel()
 
 
 def _load(code: bytes) -> tuple[Any, Any, int]:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code[8:]))
-    engine.finalize_object()
-    return engine, _SIGNATURE(engine.get_function_address("kernel")), int.from_bytes(code[:8])
+    scratch_bytes, objects = marshal.loads(code)
+    return *codegen.linked(objects), scratch_bytes

@@ -3,17 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
-from llvmlite import ir
-
+from factorgraph.engine.native.ir import BIT, FLOAT, INT, LANE, Builder, Type, Value, vector_of
 from factorgraph.engine.native.symbols import LIBM
 
-#: An LLVM value.
-Value: TypeAlias = Any
-
-FLOAT, INT, BIT, BYTE, LANE = ir.DoubleType(), *(ir.IntType(n) for n in (64, 1, 8, 32))
-POINTER = ir.PointerType()
 COMPUTED = {float: FLOAT, int: INT, bool: BIT}
 
 # Only fusing a multiply with an add is allowed: NaN and infinity carry meaning.
@@ -32,21 +25,19 @@ _LOG2_LOW = -4.2009150726810846e-11
 
 @functools.cache
 def _mask(picks: tuple[int, ...]) -> Value:
-    return ir.Constant(ir.VectorType(LANE, len(picks)), list(picks))
+    return vector_of(LANE, len(picks))(picks)
 
 
-def full(element: Any, width: int, value: float) -> Value:
+def full(element: Type, width: int, value: float) -> Value:
     """Return a constant vector."""
-    return ir.Constant(ir.VectorType(element, width), [value] * width)
+    return vector_of(element, width)([value] * width)
 
 
 class Lanes:
     """Emits vector arithmetic. Every value is a vector, if only of one lane."""
 
-    def __init__(self, builder: ir.IRBuilder) -> None:
+    def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        self._shuffled: dict[tuple[Any, ...], Value] = {}
-        self._origins: dict[int, tuple[Value, Sequence[int]]] = {}
 
     def apply(self, name: str, args: Sequence[Value], of: type = float) -> Value:
         """Emit the NumPy ufunc `name`, whose result has type `of`."""
@@ -82,33 +73,29 @@ class Lanes:
         emit = self.builder.fcmp_unordered if relation == "!=" else self.builder.fcmp_ordered
         return emit(relation, a, b)
 
-    def shuffle(self, a: Value, picks: Sequence[int], b: Value = None) -> Value:
+    def shuffle(self, a: Value, picks: Sequence[int], b: Value | None = None) -> Value:
         """Return the lanes `picks` of `a` followed by `b`."""
         if list(picks) == list(range(a.type.count)):
             return a
-        if b is None and id(a) in self._origins:
-            source, earlier = self._origins[id(a)]
+        if b is not None:
+            return self.builder.shuffle_vector(a, b, _mask(tuple(picks)))
+        if a.origin is not None:
+            source, earlier = a.origin
             return self.shuffle(source, [earlier[i] for i in picks])
-        if b is None and isinstance(a, ir.Constant):
-            return ir.Constant(
-                ir.VectorType(a.type.element, len(picks)), [a.constant[i] for i in picks]
-            )
-        key = (id(self.builder.block), id(a), id(b), *picks)
-        if key not in self._shuffled:
-            found = self.builder.shuffle_vector(a, a if b is None else b, _mask(tuple(picks)))
-            self._shuffled[key] = found
-            if b is None:
-                self._origins[id(found)] = (a, picks)
-        return self._shuffled[key]
+        if a.constant is not None:
+            return vector_of(a.type.element, len(picks))([a.constant[i] for i in picks])
+        found = self.builder.shuffle_vector(a, a, _mask(tuple(picks)))
+        found.origin = (a, picks)
+        return found
 
     def assemble(self, lanes: Sequence[tuple[Value, int]]) -> Value:
         """Return one vector made of the given lanes of others."""
-        width, result = len(lanes), None
-        for source in {id(vector): vector for vector, _ in lanes}.values():
-            part = self.shuffle(source, [lane if v is source else 0 for v, lane in lanes])
+        width, parts = len(lanes), {vector: None for vector, _ in lanes}
+        first, *rest = (self.shuffle(x, [at if v is x else 0 for v, at in lanes]) for x in parts)
+        for source, part in zip(list(parts)[1:], rest, strict=True):
             blend = [i + width * (v is source) for i, (v, _) in enumerate(lanes)]
-            result = part if result is None else self.shuffle(result, blend, part)
-        return result
+            first = self.shuffle(first, blend, part)
+        return first
 
     def across(self, name: str, vector: Value) -> Value:
         """Reduce the lanes of a vector to one."""
@@ -131,24 +118,18 @@ class Lanes:
     def _like(self, a: Value, value: float) -> Value:
         return full(a.type.element, a.type.count, value)
 
-    def _call(self, name: str, args: Sequence[Value]) -> Value:
-        module = self.builder.module
-        signature = ir.FunctionType(args[0].type, [arg.type for arg in args])
-        function = module.globals.get(name) or ir.Function(module, signature, name)
-        if not name.startswith("llvm."):  # or LLVM may call another, which is not bound
-            function.attributes.add("nobuiltin")
-        return self.builder.call(function, args)
-
     def _intrinsic(self, name: str, x: Value) -> Value:
-        return self._call(f"llvm.{name}.v{x.type.count}f64", [x])
+        return self.builder.call(f"llvm.{name}.v{x.type.count}f64", [x])
 
     def _libm(self, name: str, args: Sequence[Value]) -> Value:
         lanes = range(args[0].type.count)
-        found = [self._call(name, [self.scalar(arg, lane) for arg in args]) for lane in lanes]
+        found = [
+            self.builder.call(name, [self.scalar(arg, lane) for arg in args]) for lane in lanes
+        ]
         return self.assemble([(self.vector(value), 0) for value in found])
 
     def _cast(self, x: Value, of: type) -> Value:
-        target = ir.VectorType(COMPUTED[of], x.type.count)
+        target = vector_of(COMPUTED[of], x.type.count)
         if of is bool:
             return self.compare("!=", x, 0)
         if x.type.element == BIT:
@@ -210,12 +191,12 @@ class Lanes:
         return self._where(traps, self._like(divisor, 1), divisor)
 
     def _signed(self, size: Value, sign: Value) -> Value:
-        return self._call(f"llvm.copysign.v{size.type.count}f64", [size, sign])
+        return self.builder.call(f"llvm.copysign.v{size.type.count}f64", [size, sign])
 
     def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
         """Emit ``a * b + c``."""
         b, c = (self._like(a, x) if isinstance(x, float) else x for x in (b, c))
-        return self._call(f"llvm.fmuladd.v{a.type.count}f64", [a, b, c])
+        return self.builder.call(f"llvm.fmuladd.v{a.type.count}f64", [a, b, c])
 
     def _polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
         """Estrin's scheme, whose steps do not wait for each other."""
@@ -234,9 +215,7 @@ class Lanes:
         k = build.fsub(shifted, self._like(x, magic))
         r = self.fma(k, -_LOG2_LOW, self.fma(k, -_LOG2_HIGH, x))
         series = self._polynomial(r, [1 / math.factorial(n) for n in range(14)])
-        exponent = build.shl(
-            build.bitcast(shifted, ir.VectorType(INT, width)), full(INT, width, 52)
-        )
+        exponent = build.shl(build.bitcast(shifted, vector_of(INT, width)), full(INT, width, 52))
         scaled = build.add(build.bitcast(series, exponent.type), exponent)
         beyond = self._where(
             self.compare("<", x, 0.0), self._like(x, 0.0), self.fma(x, math.inf, 0.0)
@@ -249,7 +228,7 @@ class Lanes:
         build, width = self.builder, x.type.count
         subnormal = self.compare("<", x, 2.0**-1022)
         normal = self._where(subnormal, self.apply("multiply", [x, self._like(x, 2.0**54)]), x)
-        bits = build.bitcast(normal, ir.VectorType(INT, width))
+        bits = build.bitcast(normal, vector_of(INT, width))
         root_half = full(INT, width, 0x3FE6A09E667F3BCD)
         exponent = build.ashr(build.sub(bits, root_half), full(INT, width, 52))
         m = build.bitcast(build.sub(bits, build.shl(exponent, full(INT, width, 52))), x.type)
@@ -266,8 +245,6 @@ class Lanes:
 
 def _low_bits(divisor: Value) -> int | None:
     """Return one less than a constant divisor that is a power of two."""
-    values = (
-        {lane.constant for lane in divisor.constant} if isinstance(divisor, ir.Constant) else set()
-    )
+    values = set(divisor.constant or ())
     n = values.pop() if len(values) == 1 else 0
     return n - 1 if n > 0 and n & (n - 1) == 0 else None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from factorgraph.engine.auditing import CALLS, DOUBTED, DUE, FILLED, HEADER, KEPT, SAMPLES, UNSOUND
-from factorgraph.engine.native.lanes import INT, Value
+from factorgraph.engine.native.ir import INT, Value
 from factorgraph.engine.native.machine import Machine, Storage, Strided
 
 
@@ -49,6 +49,6 @@ def keep(
                     build.store(build.add(calls, calls), cell(DUE))
             sizes = [math.prod(array.shape) for array in arrays]
             for i, array in enumerate(arrays):
-                at = machine.offset(HEADER + sum(sizes[:i]), [row], [sum(sizes)])
+                at = machine.value(machine.offset(HEADER + sum(sizes[:i]), [row], [sum(sizes)]))
                 storage = Storage(cell(at), array.storage.kind, None)
                 machine.copy(array, Strided.over(storage, array.shape))

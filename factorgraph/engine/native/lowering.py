@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from factorgraph.engine.native import contractions, logs, pipelining
-from factorgraph.engine.native.lanes import BIT, BYTE, INT, POINTER, Value
+from factorgraph.engine.native.ir import BIT, BYTE, INT, POINTER, Value
 from factorgraph.engine.native.machine import (
     LEAST_ROWS,
     STORED,
@@ -46,7 +45,7 @@ class Lowering:
         self.values: dict[TraceNode, Any] = {}
         #: Whether each watched value has moved, and the count of the current loop's iterations.
         self._moved: dict[TraceNode, Value] = {}
-        self._turn: Value = None
+        self._turn: Any = None
         self._rooms: dict[TraceNode, Strided] = {}
         self._emit(recording.root.nodes)
 
@@ -65,9 +64,9 @@ class Lowering:
     def _number(self, array: Operand) -> Value:
         return self.machine.lanes.scalar(self.machine.read(array, [0] * len(array.shape)))
 
-    def _holding(self, number: Value) -> Strided:
+    def _holding(self, number: Place) -> Strided:
         array = self.machine.allocate((), int)
-        self.machine.write(array, (), -1, self.machine.lanes.vector(number))
+        self.machine.write(array, (), -1, self.machine.lanes.vector(self.machine.value(number)))
         return array
 
     def _stored(self, node: TraceNode, source: Operand) -> Strided:
@@ -118,10 +117,7 @@ class Lowering:
 
     def _constant(self, node: TraceNode) -> Strided:
         numbers = [+number for number in np.frombuffer(node.attrs, node.kind).tolist()]
-        module, held = self.machine.module, ir.ArrayType(STORED[node.kind], len(numbers))
-        table = ir.GlobalVariable(module, held, module.get_unique_name("constant"))
-        table.initializer = ir.Constant(held, numbers)
-        table.global_constant, table.linkage, table.type = True, "private", POINTER
+        table = self.builder.table(STORED[node.kind], numbers)
         return Strided.over(Storage(table, node.kind, None, numbers), node.shape)
 
     def _told(self, slot: int, offset: int) -> Value:
@@ -370,7 +366,8 @@ class Lowering:
 
         if early.nodes:  # one turn more, in the first of which only the early work is done
             self._leave_if(build.icmp_signed("<", turns, INT(1)), done)
-        for i in self.machine.count(build.add(turns, INT(1)) if early.nodes else turns):
+        counted = self.machine.count(build.add(turns, INT(1)) if early.nodes else turns)
+        for i in map(self.machine.value, counted):
             flag = build.load_atomic(self.machine.slots, "monotonic", 8, typ=BYTE)
             self._leave_if(build.icmp_unsigned("!=", flag, BYTE(0)), done)
             with self._rarely(rare):

@@ -1,7 +1,8 @@
 """Arrays and loops as the generated code sees them.
 
 Small operations are unrolled and their vectors remembered, so they stay in registers. Larger ones
-loop over memory: the stack for small arrays and one scratch block for the rest.
+loop over memory, each in a subroutine. Memory is the stack for small arrays and one scratch block
+for the rest.
 """
 
 import functools
@@ -9,30 +10,31 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from llvmlite import ir
-
-from factorgraph.engine.native.lanes import (
-    BIT,
-    BYTE,
-    COMPUTED,
-    FLOAT,
-    INT,
-    POINTER,
-    Lanes,
-    Value,
-    full,
-)
+from factorgraph.engine.native import ir
+from factorgraph.engine.native.ir import BIT, BYTE, FLOAT, INT, Value
+from factorgraph.engine.native.lanes import COMPUTED, Lanes, full
 from factorgraph.engine.trace import contiguous_strides
 
+
+class Offset(NamedTuple):
+    """A whole number `fixed`, plus multiples of some that the generated code computes."""
+
+    fixed: int
+    terms: tuple[tuple[Value, int], ...]
+
+
 #: An index along an axis: known now, or computed by the generated code.
-Place = int | Value
+Place = int | Value | Offset
 
 STORED = {float: FLOAT, int: INT, bool: BYTE}
 #: The most vector instructions to write out in place of a loop.
 UNROLLED = 48
+#: The same, in code that seldom runs.
+UNROLLED_IF_RARE = 8
 #: The most elements in an array on the stack.
 STACKED = 256
 #: The most bytes of arrays on the stack. Threads may have as little as 512 KiB in all.
@@ -46,7 +48,7 @@ class Storage:
     """A block of memory, and the vectors known to have been written at fixed offsets in it."""
 
     #: None for a new array until code first reads or writes its memory.
-    pointer: Value
+    pointer: Any
     kind: type
     known: dict[int, tuple[Value, int]] | None = field(default_factory=dict)
     #: The contents, where they are constant.
@@ -119,30 +121,27 @@ class Machine:
 
     def __init__(self, width: int) -> None:
         self.width = width
-        self.module = ir.Module()
-        signature = ir.FunctionType(ir.VoidType(), [POINTER, POINTER])
-        self.function = ir.Function(self.module, signature, "kernel")
-        self.slots, self.scratch = self.function.args
-        self.scratch.add_attribute("noalias")
+        self.builder = build = ir.Builder()
+        self.slots, self.scratch = build.arguments
         self.scratch_bytes = self._stack_bytes = 0
-        self._entry = ir.IRBuilder(self.function.append_basic_block())
-        self._first = self.function.append_basic_block()
-        self.builder = ir.IRBuilder(self._first)
+        build.branch(first := build.append_basic_block())
+        build.position_at_end(first)
         self.lanes = Lanes(self.builder)
         #: Whether the code being emitted seldom runs, so that it should be small.
         self.rare = False
 
-    def finish(self) -> str:
-        """Close the function and return the module's text."""
-        self._entry.branch(self._first)
-        self.builder.ret_void()
-        return str(self.module)
-
-    def variable(self, of: Any) -> Value:
+    def variable(self, of: ir.Type) -> Value:
         """Return a place on the stack for one value."""
-        pointer = self._entry.alloca(of)
-        pointer.type = POINTER
-        return pointer
+        return self.builder.alloca(of)
+
+    def operation(self, instructions: int) -> AbstractContextManager[None]:
+        """Return the context in which to emit an operation: a subroutine, if it is long."""
+        apart = self.rolls(instructions) and not self._apart
+        return self.builder.subroutine() if apart else nullcontext()
+
+    @property
+    def _apart(self) -> bool:
+        return self.builder.block.function is not self.builder.main
 
     def allocate(self, shape: tuple[int, ...], kind: type, remembered: bool = True) -> Strided:
         """Return a new array. One that is written more than once must not be `remembered`."""
@@ -153,26 +152,35 @@ class Machine:
 
     def lasting(self, shape: tuple[int, ...], kind: type) -> Strided:
         """Return a new array in the scratch block, which is still there in the call's next run."""
-        pointer = self._entry.gep(self.scratch, [INT(self.scratch_bytes)], source_etype=BYTE)
+        with self.builder.goto_block(self.builder.main.entry):
+            pointer = self.builder.gep(self.scratch, [INT(self.scratch_bytes)], BYTE)
         self.scratch_bytes += -(-8 * math.prod(shape) // 64) * 64
         return Strided.over(Storage(pointer, kind, None), shape)
 
     def offset(self, start: Place, index: Sequence[Place], strides: Sequence[int]) -> Place:
         """Return ``start + index . strides``."""
-        fixed, moving = 0, []
+        fixed, terms = 0, []
         for place, step in zip((start, *index), (1, *strides), strict=True):
             if isinstance(place, int):
                 fixed += place * step
+            elif isinstance(place, Offset):
+                fixed += place.fixed * step
+                terms += [(value, times * step) for value, times in place.terms if step]
             elif step:
-                moving.append(place if step == 1 else self.builder.mul(place, INT(step)))
-        if not moving:
-            return fixed
-        return functools.reduce(self.builder.add, [*moving, *([INT(fixed)] if fixed else [])])
+                terms.append((place, step))
+        return Offset(fixed, tuple(terms)) if terms else fixed
+
+    def value(self, place: Place) -> Value:
+        """Return an index as a value of the generated code."""
+        if not isinstance(place, Offset):
+            return INT(place) if isinstance(place, int) else place
+        parts = [x if times == 1 else self.builder.mul(x, INT(times)) for x, times in place.terms]
+        return functools.reduce(self.builder.add, parts + [INT(place.fixed)] * bool(place.fixed))
 
     def moved(self, array: Strided, axis: int, by: Place, shape: tuple[int, ...]) -> Strided:
         """Return the part of an array that starts `by` elements along an axis."""
         offset = self.offset(array.offset, [by], [array.strides[axis]])
-        return replace(array, shape=shape, offset=offset)
+        return Strided(array.storage, shape, array.strides, offset)
 
     def read(self, array: Operand, index: Sequence[Place], axis: int = -1, width: int = 1) -> Value:
         """Return `width` consecutive elements along `axis`, from `index` on."""
@@ -195,6 +203,27 @@ class Machine:
 
     def copy(self, source: Operand, target: Strided) -> Strided:
         """Store every element of `source` in `target`, and return that."""
+        with self.operation(self.instructions(source)):
+            return self._copy(source, target)
+
+    def instructions(self, array: Operand) -> int:
+        """Return roughly how many instructions it takes to read a whole array."""
+        axis = lane_axis(array.shape)
+
+        def scattered(x: Operand) -> int:
+            if isinstance(x, Mapped):
+                return sum(map(scattered, x.args))
+            return isinstance(x, Computed) or (x.strides[axis] > 1 and not x.storage.known)
+
+        loads = scattered(array) * math.prod(array.shape) if axis >= 0 else 0
+        return (1 + cost(array)) * self.vectors(array.shape) + 2 * loads
+
+    def vectors(self, shape: Sequence[int]) -> int:
+        """Return how many vectors an array takes up."""
+        axis = lane_axis(shape)
+        return math.prod(-(-n // self.width) if i == axis else n for i, n in enumerate(shape))
+
+    def _copy(self, source: Operand, target: Strided) -> Strided:
         shape, weight = source.shape, 1 + cost(source)
         if block := self._block(source, target):
             (rows, *inner), axis = block, len(shape) - len(block)
@@ -219,9 +248,9 @@ class Machine:
         if isinstance(n, int) and (n <= 1 or not rolled):
             yield from range(n)
             return
-        build, n = self.builder, INT(n) if isinstance(n, int) else n
+        build, n = self.builder, self.value(n)
         before, body, after = build.block, build.append_basic_block(), build.append_basic_block()
-        if positive or isinstance(n, ir.Constant):
+        if positive or n.constant is not None:
             build.branch(body)
         else:
             build.cbranch(build.icmp_signed(">", n, INT(0)), body, after)
@@ -229,8 +258,8 @@ class Machine:
         index = build.phi(INT)
         yield index
         following = build.add(index, INT(1), flags=["nsw"])
-        index.add_incoming(INT(0), before)
-        index.add_incoming(following, build.block)
+        build.add_incoming(index, INT(0), before)
+        build.add_incoming(index, following, build.block)
         build.cbranch(build.icmp_signed("<", following, n), body, after)
         build.position_at_end(after)
 
@@ -243,7 +272,7 @@ class Machine:
 
     def rolls(self, instructions: int) -> bool:
         """Tell whether this much work is better written as a loop."""
-        return self.rare or instructions > UNROLLED
+        return instructions > (UNROLLED_IF_RARE if self.rare else UNROLLED)
 
     def sweep(
         self, shape: Sequence[int], axis: int, weight: int, prefix: tuple[Place, ...] = ()
@@ -288,7 +317,8 @@ class Machine:
     def _gathered(self, array: Strided, index: Sequence[Place], steps: list[int]) -> Value:
         """Return the elements that lie `steps` on from the one at `index`."""
         start, storage = self.offset(array.offset, index, array.strides), array.storage
-        known = storage.known
+        # LLVM cannot always pass a vector of truth values to a function.
+        known = None if self._apart and storage.kind is bool else storage.known
         if known and isinstance(start, int) and all(start + step in known for step in steps):
             return self.lanes.assemble([known[start + step] for step in steps])
         if _is_dense(steps):
@@ -300,27 +330,30 @@ class Machine:
         """Return room for an array: on the stack if it is small, and for as long as that lasts."""
         if size > STACKED or self._stack_bytes + 8 * size > STACK_BYTES:
             return self.lasting((size,), kind).storage.pointer
-        pointer = self.variable(ir.ArrayType(STORED[kind], size))
-        aligned = size >= self.width and kind is not bool
-        if aligned:
-            pointer.align = 8 * self.width  # a vector that straddles cache lines costs two
+        aligned = size >= self.width and kind is not bool  # straddling cache lines costs double
+        of, main = ir.array_of(STORED[kind], size), self.builder.main
+        pointer = self.builder.alloca(of, 8 * self.width * aligned, main)
         self._stack_bytes += 8 * (-(-size // self.width) * self.width if aligned else size)
         return pointer
 
     def _address(self, storage: Storage, offset: Place) -> Value:
         if storage.pointer is None:
             storage.pointer = self._memory(storage.size, storage.kind)
-        if isinstance(offset, int):
-            if offset == 0:
-                return storage.pointer
-            offset = INT(offset)
-        return self.builder.gep(storage.pointer, [offset], source_etype=STORED[storage.kind])
+        pointer, element = storage.pointer, STORED[storage.kind]
+        if isinstance(offset, Value):
+            offset = Offset(0, ((offset, 1),))
+        fixed, terms = (offset, ()) if isinstance(offset, int) else offset
+        for index, step in terms:
+            if step < 0:
+                index, step = self.builder.mul(index, INT(step)), 1
+            pointer = self.builder.gep(pointer, [index], ir.array_of(element, step))
+        return self.builder.gep(pointer, [INT(fixed)], element) if fixed else pointer
 
     def _load(self, storage: Storage, offset: Place, width: int) -> Value:
-        held = ir.VectorType(STORED[storage.kind], width)
+        held = ir.vector_of(STORED[storage.kind], width)
         if storage.numbers is not None and isinstance(offset, int):
-            computed = ir.VectorType(COMPUTED[storage.kind], width)
-            return ir.Constant(computed, storage.numbers[offset : offset + width])
+            computed = ir.vector_of(COMPUTED[storage.kind], width)
+            return computed(storage.numbers[offset : offset + width])
         self._catch_up(storage)
         vector = self.builder.load(self._address(storage, offset), align=1, typ=held)
         if storage.kind is bool:
@@ -329,7 +362,7 @@ class Machine:
 
     def _store(self, storage: Storage, offset: Place, vector: Value) -> None:
         width = vector.type.count
-        if isinstance(offset, int) and storage.known is not None:
+        if isinstance(offset, int) and storage.known is not None and not self._apart:
             storage.known.update({offset + lane: (vector, lane) for lane in range(width)})
             if storage.unwritten is not None:
                 storage.unwritten.append((self.builder.block, offset, vector))
@@ -346,5 +379,5 @@ class Machine:
     def _put(self, storage: Storage, offset: Place, vector: Value) -> None:
         width = vector.type.count
         if vector.type.element == BIT:
-            vector = self.builder.zext(vector, ir.VectorType(BYTE, width))
+            vector = self.builder.zext(vector, ir.vector_of(BYTE, width))
         self.builder.store(vector, self._address(storage, offset), align=1)

@@ -1,0 +1,152 @@
+"""Time the first answer to each job, from an empty kernel cache and then from the filled one.
+
+    python benchmarks/first_answers.py [words in a job's name ...]
+
+Each figure is from a new process, and runs from the built graph to the answer. The jobs are long
+enough to be compiled.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+from rows.chains import random_system, with_gaps
+
+import factorgraph as fg
+from factorgraph import models, schedules
+from factorgraph.nodes import Categorical, Cost, Normal
+
+LENGTH = 2000
+rng = np.random.default_rng(0)
+
+
+def chain(n, modes=1, flat=False, fitted=False):
+    p, lead = max(n // 2, 1), (modes,) * (modes > 1)
+    A, Q, C, R = random_system(rng, n, p, lead)
+    if fitted:
+        Q, R = fg.Parameter("Q", Q), fg.Parameter("R", R)
+    make = models.linear_gaussian
+    if lead:
+        P = 0.8 * np.eye(modes) + 0.2 / modes
+        make = functools.partial(models.switching, np.full(modes, 1 / modes), P)
+    readings = with_gaps(rng, rng.normal(size=(LENGTH, p)), 0.1)
+    return make(A, Q, C, R, cov=None if flat else 1.0), {"y": readings}
+
+
+def smooth(*sizes, **options):
+    g, data = chain(*sizes, **options)
+    return lambda: fg.infer(g, data)["x"].mean
+
+
+def forecast(*sizes, **options):
+    g, data = chain(*sizes, **options)
+    return lambda: fg.infer(g, data).forecast(12)["y"].mean
+
+
+def stream(*sizes, **options):
+    g, data = chain(*sizes, **options)
+
+    def job():
+        live = fg.stream(g, compiled=True)
+        return [live.update({"y": row})["x"].mean for row in data["y"][:100]]
+
+    return job
+
+
+def fit(*sizes, **options):
+    g, data = chain(*sizes, fitted=True, **options)
+    return lambda: fg.fit(g, {"y": data["y"][:200]}, iterations=5)
+
+
+def draw(n, modes):
+    g, data = chain(n, modes)
+    how = schedules.ForwardBackward(schedules.Merge(8))
+    return lambda: fg.infer(g, {"y": data["y"][:500]}, how).sample(10, seed=0)
+
+
+def sensors(count):
+    g = fg.Graph()
+    x = g.real("x", 4, over="time")
+    g.add(Normal(x.first, 0.0, 1.0), Normal(x, 0.9 * x.prev, 1.0))
+    for i in range(count):
+        g.add(Normal(g.real(f"y{i}", 1, over="time"), rng.normal(size=(1, 4)) @ x, 1.0))
+    data = {f"y{i}": with_gaps(rng, rng.normal(size=LENGTH), 0.1) for i in range(count)}
+    return lambda: fg.infer(g, data)["x"].mean
+
+
+def plant(n, modes):
+    A, Q, C, R = random_system(rng, n, n // 2, (modes,))
+    g = fg.Graph()
+    s, x, u = g.discrete("s", modes, "time"), g.real("x", n, "time"), g.input("u", 2, "time")
+    drift = fg.select(A, s) @ x.prev + rng.normal(size=(n, 2)) @ u.prev
+    return g.add(
+        Categorical(s.first, np.full(modes, 1 / modes)),
+        Categorical(s, fg.select(0.8 * np.eye(modes) + 0.2 / modes, s.prev)),
+        Normal(x.first, 0.0, 1.0),
+        Normal(x, drift, fg.select(Q, s)),
+        Normal(g.real("y", n // 2, "time"), C[0] @ x, R[0]),
+        Cost(x),
+        Cost(u),
+    )
+
+
+def plan(n, modes):
+    g = plant(n, modes)
+    return lambda: fg.plan(g, "u", LENGTH).gain
+
+
+def control(n, modes):
+    g = plant(n, modes)
+
+    def job():
+        pilot = fg.Controller(g, "u", 20, compiled=True)
+        return [pilot.act(row) for row in rng.normal(size=(50, n // 2))]
+
+    return job
+
+
+def job(name, make, *sizes, **options):
+    states, modes = (*sizes, 1)[:2]
+    name += f", {states} states" + f", {modes} modes" * (modes > 1)
+    return name + ", flat prior" * bool(options), functools.partial(make, *sizes, **options)
+
+
+JOBS = dict(
+    [
+        *(job("Smoother", smooth, n) for n in (4, 7, 16, 64)),
+        *(job("Smoother", smooth, n, flat=True) for n in (7, 16)),
+        *(job("Smoother", smooth, n, 4) for n in (4, 7, 16)),
+        job("Smoother", smooth, 16, 4, flat=True),
+        job("Smoother and forecast", forecast, 16),
+        *(job("Stream", stream, 16, modes) for modes in (1, 4)),
+        *(job("Fit", fit, 16, modes) for modes in (1, 4)),
+        job("Plan", plan, 16, 4),
+        job("Controller", control, 16, 4),
+        job("Draws under Merge(8)", draw, 4, 3),
+        ("Smoother, 4 states, 24 separate sensors", functools.partial(sensors, 24)),
+    ]
+)
+
+
+def in_new_process(name, cache):
+    env = {**os.environ, "FACTORGRAPH_CACHE": cache}
+    return float(subprocess.check_output([sys.executable, __file__, "--one", name], env=env))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        import xarray  # noqa: F401  (its import is no part of the wait for a kernel)
+
+        call, began = JOBS[sys.argv[2]](), time.perf_counter()
+        call()
+        print(time.perf_counter() - began)
+    else:
+        print("| Job | Empty cache | Filled cache |\n|---|---|---|")
+        for name in (name for name in JOBS if all(word in name for word in sys.argv[1:])):
+            with tempfile.TemporaryDirectory() as cache:
+                empty, filled = (in_new_process(name, cache) for _ in range(2))
+            print(f"| {name} | {empty:.2f} s | {filled:.2f} s |", flush=True)

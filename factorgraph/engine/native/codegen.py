@@ -1,0 +1,146 @@
+"""LLVM's part: from assembly text to object code, on several cores, and from that to a function."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite.binding import ffi
+
+from factorgraph.engine import sharing
+from factorgraph.engine.native import symbols
+
+if TYPE_CHECKING:
+    from factorgraph.engine.native.ir import Builder
+
+#: Subroutines are compiled in modules of about this much text, which the cores share out.
+MODULE_CHARACTERS = 150_000
+#: The latest such modules, as names and object code. The kernels of one job have much in common.
+_RECENT: collections.deque[tuple[set[str], bytes]] = collections.deque(maxlen=64)
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+_LLVM = threading.RLock()  # for its options and its global context
+
+
+@functools.cache
+def host() -> tuple[str, str]:
+    """Start LLVM, and return the name and the features of this processor."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    symbols.bind()
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def platform() -> tuple[str, ...]:
+    """Return all that decides what object code comes of a text."""
+    return llvmlite.__version__, llvm.get_process_triple(), *host()
+
+
+def width() -> int:
+    """Return how many floats this processor's vectors hold."""
+    features = host()[1].split(",")
+    return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
+
+
+def objects(builder: "Builder") -> list[bytes]:
+    """Return the object code of a kernel and of its subroutines."""
+    with _LLVM:
+        wanted, reused, defined = builder.subroutines, [], set[str]()
+        for names, code in reversed(_RECENT):
+            if 4 * len(names & wanted.keys()) >= len(names) and defined.isdisjoint(names):
+                reused.append(code)
+                defined |= names
+        groups = [*_groups({name: x[1] for name, x in wanted.items() if name not in defined})]
+        # Addresses come out hoisted already, and this pass would take a third of the time.
+        llvm.set_option("", "--disable-lsr=true")
+        try:
+            main, *made = _side_by_side([builder.main_module(), *map(builder.module, groups)])
+        finally:
+            llvm.set_option("", "--disable-lsr=false")
+        _RECENT.extend(zip(map(set, groups), made, strict=True))
+        return [main, *reused, *made]
+
+
+def linked(codes: Sequence[bytes]) -> tuple[Any, Callable[..., None]]:
+    """Load object code. Return what keeps it in memory, and its function ``kernel``."""
+    with _LLVM:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
+        for code in codes:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine, _SIGNATURE(engine.get_function_address("kernel"))
+
+
+def _target() -> Any:
+    cpu, features = host()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu, features, opt=2, codemodel="jitdefault", jit=True)
+
+
+def _groups(bodies: dict[str, str]) -> Iterator[list[str]]:
+    group, size = [], 0
+    for name, body in bodies.items():
+        group.append(name)
+        if (size := size + len(body)) > MODULE_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _side_by_side(texts: Sequence[str]) -> list[bytes]:
+    """Compile modules, of which the first is the kernel's. No thread outlives the call."""
+    pending, codes = collections.deque(enumerate(texts)), dict[int, bytes]()
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                i, text = pending.popleft()
+                codes[i] = _object(text, tidy=i == 0)
+
+    others = [threading.Thread(target=work) for _ in texts[1 : sharing.threads()]]
+    try:
+        for thread in others:
+            thread.start()
+        work()
+    finally:
+        pending.clear()
+        for thread in others:
+            if thread.ident is not None:
+                thread.join()
+    return [codes.get(i) or _object(text, tidy=i == 0) for i, text in enumerate(texts)]
+
+
+def _object(text: str, tidy: bool) -> bytes:
+    target = _target()
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        module.verify()
+        # The loops come out vectorised and unrolled already, so a few clean-up passes suffice.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        if tidy:
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(target, llvm.PipelineTuningOptions()))
+        return _emitted(target, module)
+
+
+def _emitted(target: Any, module: Any) -> bytes:
+    """Do as ``target.emit_object``, but without llvmlite's lock.
+
+    LLVM needs none for a module that has a context and a target of its own.
+    """
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    try:
+        start = ffi.lib.LLVMPY_GetBufferStart(buffer)
+        return ctypes.string_at(start, ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)

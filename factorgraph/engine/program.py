@@ -117,6 +117,10 @@ class Send:
         Add the result to what the output holds.
     source
         The factor or variable that sends the message.
+    pass_name
+        The pass that the send belongs to, such as "inward", where its loops do not tell.
+    bookkeeping
+        Whether it only counts, copies or checks, so that the debugger passes over it.
     """
 
     label: str
@@ -126,6 +130,8 @@ class Send:
     _: KW_ONLY
     add: bool = False
     source: Any = None
+    pass_name: str = ""
+    bookkeeping: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rule", guarded(self.rule, f"rule of {self.label!r}"))

@@ -125,7 +125,13 @@ class BeliefBinding(ChainBinding):
         work = self.forward(phase, answering)
         if self.losses and work.collapsed:
             work.sends.append(
-                wire("record", lambda loss: loss, [part(work.collapsed, "loss")], self.losses)
+                wire(
+                    "record",
+                    lambda loss: loss,
+                    [part(work.collapsed, "loss")],
+                    self.losses,
+                    bookkeeping=True,
+                )
             )
         return work.sends
 

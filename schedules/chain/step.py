@@ -94,8 +94,16 @@ class RunningChain(InnerPass):
             return edge.at({TIME: Shift(-1)}) if phase.steps.start else 0
 
         args = [before(self.unresolved), self._unread_gaps(phase)]
-        carry = wire("carry over", lambda count, gaps: count - sum(gaps), args, self.unresolved)
-        tally = wire("add", np.add, [before(self.total), self.evidence], self.total)
+        carry = wire(
+            "carry over",
+            lambda count, gaps: count - sum(gaps),
+            args,
+            self.unresolved,
+            bookkeeping=True,
+        )
+        tally = wire(
+            "add", np.add, [before(self.total), self.evidence], self.total, bookkeeping=True
+        )
         return [*[carry] * self.flat, *work.sends, tally]
 
     def _unread_gaps(self, phase: Slice) -> list[Any]:

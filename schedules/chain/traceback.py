@@ -75,7 +75,9 @@ def traced_back(
     for slot in phase.fresh:
         if not context.port_inputs.grounding.is_real(slot):
             state = Derived(lambda states, slot=slot: states[slot], picked)
-            work.sends.append(wire("record", lambda code: code, [state], result(slot)))
+            work.sends.append(
+                wire("record", lambda code: code, [state], result(slot), bookkeeping=True)
+            )
     earlier = context.store.earlier(phase)
     if reals and phase.carried and earlier.reals:
         moments, _, modes = reals.queried_moments[phase.carried]

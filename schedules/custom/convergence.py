@@ -22,7 +22,9 @@ def watched(
     for step in steps:
         if isinstance(step, Repeat) and step.until is not None and step.until not in known:
             edge = Edge("converged", Spec((), bool), around, fill=True, view=scalar("converged"))
-            note = wire("note convergence", lambda met: met != 0, [step.until], edge)
+            note = wire(
+                "note convergence", lambda met: met != 0, [step.until], edge, bookkeeping=True
+            )
             edges[edge] = step = dataclasses.replace(step, body=[*step.body, note])
         elif isinstance(step, Loop) and not isinstance(step, Repeat):
             body, inner = watched(step.body, known, (*around, step.dim))

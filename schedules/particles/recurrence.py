@@ -39,7 +39,7 @@ class ParticleStep(sliced.SlicedProgram):
     ) -> None:
         self.filter = binding = ParticleBinding(problem, recurrence.n, about, True, line)
         total = Edge("total log evidence", Spec(), view=scalar("log_evidence"))
-        tally = wire("add", np.add, [total, binding.evidence], total)
+        tally = wire("add", np.add, [total, binding.evidence], total, bookkeeping=True)
         phases, (_, gappy) = [], sliced.real_readings(binding.port_inputs)
         for phase in binding.phases:
             body = [*binding.loops[phase.steps].body, tally]

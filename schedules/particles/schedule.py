@@ -238,7 +238,13 @@ class ParticleBinding(ChainBinding):
             )
             work.sends += query.then(edge, None)
         work.sends.append(
-            wire("record", lambda x: x[1:], [work.weighed], (self.evidence, self.effective))
+            wire(
+                "record",
+                lambda x: x[1:],
+                [work.weighed],
+                (self.evidence, self.effective),
+                bookkeeping=True,
+            )
         )
         if phase.after != Frontier():
             args = [

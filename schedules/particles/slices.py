@@ -114,7 +114,9 @@ class ParticleWork(Sender):
         for purpose in purposes:
             self._purposes[purpose] += 1  # two factors may print alike
             rows.append(f"{self.phase.steps.start} {purpose} {self._purposes[purpose]}")
-        self.sends.append(wire("draw random numbers", rule, [state], (edge, state)))
+        self.sends.append(
+            wire("draw random numbers", rule, [state], (edge, state), bookkeeping=True)
+        )
         return edge
 
     def gathered(self, discretes: Axes, reals: Axes) -> list[Any]:

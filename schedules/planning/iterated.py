@@ -225,7 +225,7 @@ class IteratedBinding(PlanBinding):
 
         args = [Index(ATTEMPT), Index(TIME), self.guess, self.wander, self._spread(), self.limits]
         return [
-            wire("start afresh", fresh, [], (self.progress, self.wander)),
+            wire("start afresh", fresh, [], (self.progress, self.wander), bookkeeping=True),
             self.along([wire("guess", self._guess, args, (self.path, self.law, self.wander))]),
         ]
 
@@ -291,14 +291,14 @@ class IteratedBinding(PlanBinding):
         ]
         args = [Index(ITERATION), Index(HALVING), self.spent, self.progress]
         tries: list[Step] = [
-            wire("set out", set_out, [self.start], (self.ahead, self.spent)),
+            wire("set out", set_out, [self.start], (self.ahead, self.spent), bookkeeping=True),
             self.along(roll),
             wire("compare costs", judge, args, (self.accepted, self.progress)),
         ]
         args = [self._held(), self.accepted, self.trial, self.path, self.start]
         return [
             Repeat(HALVING, tries, until=self.accepted),
-            self.along([wire("keep the cheaper", adopt, args, self.path)]),
+            self.along([wire("keep the cheaper", adopt, args, self.path, bookkeeping=True)]),
         ]
 
     def _spread_point(self, leg: Leg, law: Law) -> Gaussian:
@@ -347,8 +347,8 @@ class IteratedBinding(PlanBinding):
         rows = [better, (self.path, self.law, self.value), self.best]
         totals = [better, (self.progress, self.first), self.record]
         return [
-            self.along([wire("keep the cheapest", _either, rows, self.best)]),
-            wire("record", _either, totals, self.record),
+            self.along([wire("keep the cheapest", _either, rows, self.best, bookkeeping=True)]),
+            wire("record", _either, totals, self.record, bookkeeping=True),
         ]
 
     def _decide(self, record: Tree, best: Tree, start: Situation, limits: Any) -> Decision:

@@ -172,7 +172,9 @@ class StepProgram:
         needed = [(inputs[access.edge], access) for access in reads if access.edge in inputs]
         self.inputs.setdefault(phase.steps, []).extend(needed)
         finite = [*phase.finite, *(access for _, access in needed)]
-        return wire("check", _faults, [finite, list(phase.gappy)], self.faults, add=True)
+        return wire(
+            "check", _faults, [finite, list(phase.gappy)], self.faults, add=True, bookkeeping=True
+        )
 
 
 def _faults(finite: Tree, gappy: Tree) -> Array:

@@ -137,7 +137,9 @@ class MeanFieldBlocks:
         factor, homes, sends = instance.factor, self.homes(instance.factor), []
         ports, weights = self.seen_from(instance, group, belief)
         if len(homes) > 1:
-            sends.append(wire("record", _plain, [belief], self.marginal(instance, group)))
+            sends.append(
+                wire("record", _plain, [belief], self.marginal(instance, group), bookkeeping=True)
+            )
         if group != homes[-1]:  # the last block to read a factor counts it, and only that one
             rule = functools.partial(_counted, factor, bool(_slots(instance, group)[0]))
             sends.append(wire(f"discount {instance}", rule, [ports, weights], self.total, add=True))
@@ -200,7 +202,9 @@ class Block(InnerPass):
         return steps
 
     def _forward(self, total: Edge, answering: bool, phase: Slice) -> list[Send]:
-        tally = wire("add the step", np.positive, [self.evidence], total, add=True)
+        tally = wire(
+            "add the step", np.positive, [self.evidence], total, add=True, bookkeeping=True
+        )
         return [*self.forward(phase, answering).sends, tally]
 
 

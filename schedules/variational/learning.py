@@ -18,6 +18,8 @@ from factorgraph.messages.conjugate import Conjugate, weighted
 from factorgraph.schedules.variational.expected_factors import SWEEP, BeliefInputs, ExpectedFactor
 from factorgraph.schedules.variational.parameters import RandomParameter
 
+_tally = functools.partial(wire, bookkeeping=True)
+
 
 class Learner:
     """A parameter's edges. Each reader tallies its statistics by mode, and hands them over once."""
@@ -40,7 +42,7 @@ class Learner:
 
     def recall(self) -> Send:
         """Return the send that starts a sweep which learns nothing."""
-        return wire("recall", lambda belief: belief, [self.kept], self.belief)
+        return _tally("recall", lambda belief: belief, [self.kept], self.belief)
 
     def update(self) -> Send:
         """Return the send that starts a sweep: the prior and the last sweep's statistics."""
@@ -52,7 +54,7 @@ class Learner:
         """Return the send that takes the belief's distance from its prior off the bound."""
         label = f"less the divergence of q({self.parameter.name})"
         args = [self.belief, self.prior]
-        return wire(label, lambda q, prior: -q.divergence(prior).sum(), args, total, add=True)
+        return _tally(label, lambda q, prior: -q.divergence(prior).sum(), args, total, add=True)
 
     def tally(self, instance: Instance, ports: dict[str, Any], weights: Derived) -> list[Send]:
         """Return the send that adds one step's statistics to an instance's tally."""
@@ -90,8 +92,8 @@ class Learner:
             rule = functools.partial(by_member, self.parameter.members, shape(instance.discretes))
             args = [found, port_inputs.member(instance, instance.discretes)]
             body: list[Step] = [
-                wire(f"collect from {instance}", rule, args, self.statistics, add=True),
-                wire("clear", functools.partial(tree.apply, np.zeros_like), [tally], tally),
+                _tally(f"collect from {instance}", rule, args, self.statistics, add=True),
+                _tally("clear", functools.partial(tree.apply, np.zeros_like), [tally], tally),
             ]
             for dim in reversed(tally.dims):
                 body = [Scan(dim, body)]

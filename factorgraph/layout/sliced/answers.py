@@ -129,7 +129,7 @@ class Answer:
         known = self.grounding.template.periods
         periods = np.hstack([[], *(known.get(x.name, np.zeros(x.size)) for x in query.reals)])
         shown = Derived(_on_circle, belief, periods) if periods.any() else belief
-        return [wire("record", self._with_free, [shown], self.edges[query])]
+        return [wire("record", self._with_free, [shown], self.edges[query], bookkeeping=True)]
 
     def _with_free(self, joint: Joint) -> Joint:
         if self.flat and joint.moments is not None and joint.moments.free is None:

@@ -55,7 +55,7 @@ class OnlineStep(sliced.SlicedProgram):
     def __init__(self, recurrence: "OnlineRecurrence", updates: Updates, problem: Problem) -> None:
         self.updates, grounding, template = updates, updates.grounding, problem.template
         total = Edge("total log evidence", Spec(), view=scalar("log_evidence"))
-        tally = wire("add", np.add, [total, updates.evidence], total)
+        tally = wire("add", np.add, [total, updates.evidence], total, bookkeeping=True)
         data, finite = set(), list[Any]([updates.evidence])
         unready = set(divisible(template)) - problem.partial
         for name in problem.observed:

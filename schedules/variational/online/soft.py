@@ -150,7 +150,9 @@ class SoftUpdates(Updates):
             shares = Derived(functools.partial(_shares, each.discretes), belief)
             if isinstance(each.factor, Turns):
                 usage = self._usage[each.discretes[0].name]
-                sends.append(wire("count", np.positive, [shares], usage, add=True))
+                sends.append(
+                    wire("count", np.positive, [shares], usage, add=True, bookkeeping=True)
+                )
             elif factor := expected_factor(each.factor):
                 reals = coupling.each_vector(each.reals, belief)
                 args = (
@@ -165,7 +167,11 @@ class SoftUpdates(Updates):
             lost = [
                 self.port_inputs.loses(e) for e in phase.tables if isinstance(e.factor, Skippable)
             ]
-            sends.append(wire("count", lambda xs: sum(xs, 0.0), [lost], self.lost, add=True))
+            sends.append(
+                wire(
+                    "count", lambda xs: sum(xs, 0.0), [lost], self.lost, add=True, bookkeeping=True
+                )
+            )
         learned = {name: each.belief for name, each in self.memories.items()}
         after = OnlineInputs(self.grounding, learned, sharing=self.port_inputs)
         for each in self.decisions:

@@ -312,7 +312,13 @@ class Updates(ABC):
         """Return local edges for the beliefs that a step starts from, and the sends to them."""
         edges = {n: Edge(f"before({n})", view=m.belief.view) for n, m in self.memories.items()}
         return edges, [
-            wire("recall", lambda belief: belief, [self.memories[name].belief], edge)
+            wire(
+                "recall",
+                lambda belief: belief,
+                [self.memories[name].belief],
+                edge,
+                bookkeeping=True,
+            )
             for name, edge in edges.items()
         ]
 

@@ -15,9 +15,6 @@ from factorgraph.messages.quadratic import Quadratic, square
 from factorgraph.nodes.normal import covariance, require_square
 from factorgraph.variables import Ref, require_discrete
 
-#: How much wider than a first difference's step a second difference's is.
-WIDER = 30.0
-
 
 class Cost(Factor):
     """A term of the total cost that `factorgraph.plan` minimises. It takes one of three forms.
@@ -142,14 +139,13 @@ class FunctionCost(Cost):
         return weight * applied.value(applied.centre)[..., 0]
 
     def expansion(self, weight: Array, **arguments: Array) -> Quadratic:
-        """The value and two derivatives, by differences, less any downward curvature."""
-        applied, value = self._applied(arguments), self.value(weight, **arguments)
+        """The value and two derivatives, less any downward curvature."""
+        applied = self._applied(arguments)
         if not applied.parts:
-            return Quadratic(value, np.zeros(0), np.zeros((0, 0)))
-        slopes, steps = applied.jacobian(applied.centre)
-        hessian = applied.hessian(applied.centre, WIDER * steps[..., 0, :])
-        root = linalg.root(weight[..., None, None] * hessian)
-        return Quadratic(value, weight[..., None] * slopes[..., 0, :], root.mT @ root)
+            return Quadratic(self.value(weight, **arguments), np.zeros(0), np.zeros((0, 0)))
+        value, gradient, hessian = Quadratic(*applied.hessian(applied.centre)).scaled(weight)
+        root = linalg.root(hessian)
+        return Quadratic(value, gradient, root.mT @ root)
 
     def _applied(self, arguments: dict[str, Array]) -> Applied:
         reals = [name for name in arguments if isinstance(self.ports[name], Affine)]

@@ -128,7 +128,7 @@ class Nonlinear(Factor):
         noise = Gaussian.noise(square(cov, len(self.ports["cov"].shape), self.size))
         if not x.roots:
             return applied.value(applied.centre) + noise
-        return self._tangent(applied, x.mean, 0.0).along(x) + noise
+        return self._tangent(applied, x.mean, None).along(x) + noise
 
     def log_density(self, out: Array, cov: Array, **arguments: Array) -> Array:
         """``log N(out; function(*arguments), cov)``, by the short way round for angles."""
@@ -145,12 +145,9 @@ class Nonlinear(Factor):
         applied = Applied(self, self.size, arguments, list(beliefs))
         return applied, stack(list(beliefs.values()))
 
-    def _gap(self, differences: Array) -> Array:
-        return wrapped(differences, self.periods[:, None])
-
     def _tangent(self, applied: Applied, at: Array, spread: Array) -> Linearisation:
-        slope, _ = applied.jacobian(at, spread, self._gap)
-        return Linearisation(at, applied.value(at), slope, np.zeros((self.size, self.size)))
+        value, slope = applied.jacobian(at, spread, lambda gaps: wrapped(gaps, self.periods))
+        return Linearisation(at, value, slope, np.zeros((self.size, self.size)))
 
     def _fit(self, applied: Applied, belief: Moments) -> Linearisation:
         mean, cov, _ = belief
@@ -158,9 +155,9 @@ class Nonlinear(Factor):
             return self._tangent(applied, mean, np.sqrt(np.maximum(linalg.diagonal(cov), 0.0)))
         if not self.periods.any():
             return sigma_points.fit(applied, mean, cov, self.points)
-        centre = applied.value(mean)[..., None]
+        centre, periods = applied.value(mean)[..., None], self.periods[:, None]
         return sigma_points.fit(
-            lambda at: centre + self._gap(applied(at) - centre), mean, cov, self.points
+            lambda at: centre + wrapped(applied(at) - centre, periods), mean, cov, self.points
         )
 
     def _refit(

@@ -247,3 +247,17 @@ def test_a_function_that_cannot_be_recorded_is_differenced():
     assert_allclose(
         derivatives.hessian(function)(x)[2], [[-4 * s, 4 * c], [4 * c, 2 * s]], rtol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "ramp",
+    [
+        lambda x: np.where(x > 0, x, 0.0),
+        lambda x: cond(x > 0, lambda: x, lambda: 0.0),
+        lambda x: cond(x < 1, lambda: np.where(x <= 0, 0.0, x), lambda: x),
+        lambda x: loop(2, lambda _, y: np.where(y > 0, y, 0.0), x),
+    ],
+)
+def test_both_sides_of_a_kink_count_however_it_is_written(ramp):
+    slope = derivatives.jacobian(ramp, two_sided=True)
+    assert [slope(x)[1] for x in (-1e-9, 0.0, 1e-9)] == [0.0, 0.5, 1.0]

@@ -119,7 +119,18 @@ def test_linearising_is_the_extended_kalman_filter(function, compiled):
         h = np.array([np.cos(m[0]), 0])
         gain = V @ h / (h @ V @ h + 0.04)
         m, V = m + gain * (reading - np.sin(m[0])), V - np.outer(gain, h @ V)
-        np.testing.assert_allclose(post["x"].mean[t], m, atol=1e-8)
+        np.testing.assert_allclose(
+            post["x"].mean[t], m, rtol=0, atol=1e-8 if function is in_place else 1e-13
+        )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tangent_follows_a_changed_gain_even_where_the_value_does_not(compiled):
+    gain, g = [2.0], fg.Graph()
+    x, y = g.real("x", 1, "time"), g.real("y", 1, "time")
+    g.add(Normal(x, 0.0, 1.0), Nonlinear(y, lambda x: gain[0] * x, x, cov=0.0, method="linearise"))
+    for gain[0] in (2.0, 3.0):
+        assert fg.infer(g, sizes={"time": 1}, compiled=compiled)["y"].cov.item() == gain[0] ** 2
 
 
 def test_a_function_of_a_mode_equals_the_switching_linear_model():

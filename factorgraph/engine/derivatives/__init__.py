@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import trace, tree
-from factorgraph.engine.auditing import guarded
-from factorgraph.engine.derivatives import differences, forward, paths, reverse
+from factorgraph.engine.auditing import excused, guarded
+from factorgraph.engine.control import cond, each
+from factorgraph.engine.derivatives import differences, forward, kinks, paths, reverse
 from factorgraph.engine.derivatives.evaluation import Recorded
 from factorgraph.engine.functions import lift
 from factorgraph.engine.pinning import Session
@@ -38,7 +39,9 @@ AGREEMENT = 1e-8
 MOST_KEPT = 32
 
 
-def jacobian(function: Callable[..., Array], kept: Recordings | None = None) -> Callable[..., Any]:
+def jacobian(
+    function: Callable[..., Array], kept: Recordings | None = None, two_sided: bool = False
+) -> Callable[..., Any]:
     """Return the function ``(x, *others) -> (value, Jacobian)``, by forward mode.
 
     Parameters
@@ -49,12 +52,15 @@ def jacobian(function: Callable[..., Array], kept: Recordings | None = None) -> 
         recordings are in use.
     kept
         Where to keep the recordings, if they are to outlive the function that is returned.
+    two_sided
+        Whether, exactly at a kink or a jump, to take the mean of the derivatives just either side.
+        A search that starts there then sees what a move would do, however the kink is written.
 
     Notes
     -----
     The keywords `spread` and `gap` of a call go to `differences.jacobian`, if it comes to that.
     """
-    return _Derivative(function, _jacobian, _differenced_jacobian, kept)
+    return _Derivative(function, _jacobian, _differenced_jacobian, kept, two_sided)
 
 
 def vjp(function: Callable[..., Tree], kept: Recordings | None = None) -> Callable[..., Any]:
@@ -73,12 +79,14 @@ def gradient(function: Callable[..., Array], kept: Recordings | None = None) -> 
     return lambda *args: weighted(*args, 1.0)
 
 
-def hessian(function: Callable[..., Array], kept: Recordings | None = None) -> Callable[..., Any]:
+def hessian(
+    function: Callable[..., Array], kept: Recordings | None = None, two_sided: bool = False
+) -> Callable[..., Any]:
     """Return ``(x, *others) -> (value, gradient, Hessian)`` for a function of one value.
 
     x is one array, and the Hessian has its axes twice. See `jacobian` for the rest.
     """
-    return _Derivative(function, _hessian, _differenced_hessian, kept)
+    return _Derivative(function, _hessian, _differenced_hessian, kept, two_sided)
 
 
 class _Derivative:
@@ -90,9 +98,11 @@ class _Derivative:
         exact: Callable[..., tuple[Tree, ...]],
         differenced: Callable[..., tuple[Tree, ...]],
         kept: Recordings | None,
+        two_sided: bool = False,
     ) -> None:
         self.function = guarded(function, "function")
-        self.exact, self.differenced = exact, differenced
+        self.exact = functools.partial(_two_sided, exact) if two_sided else exact
+        self.differenced, self.kind = differenced, (exact, two_sided)
         self.kept = {} if kept is None else kept
 
     def __call__(self, x: Tree, *others: Tree, **options: Any) -> tuple[Tree, ...]:
@@ -117,7 +127,7 @@ class _Derivative:
         arrays = [np.asarray(leaf) for _, leaf in leaves if _varies(leaf)]
         arrays = [array.astype(tree.kind(array.dtype), copy=False) for array in arrays]
         fixed = tuple((path, None if _varies(leaf) else repr(leaf)) for path, leaf in leaves)
-        key = (self.exact, fixed, *((array.shape, array.dtype) for array in arrays))
+        key = (self.kind, fixed, *((array.shape, array.dtype) for array in arrays))
         recorded = self.kept.get(key, ...)
         for attempt in range(recorded is ..., 2):
             if attempt:
@@ -203,6 +213,27 @@ def _hessian(function: Callable[..., Array], x: Array, *others: Tree) -> tuple[A
     slope = lift(reverse.cotangents([point], [(value.node, 1.0)])[0])
     (bend,) = forward.tangents({point: _identity(x.shape)}, [slope.node], x.size)
     return value, slope, lift(bend).reshape(x.shape * 2)
+
+
+def _two_sided(
+    exact: Callable[..., tuple[Array, ...]], function: Callable[..., Array], x: Array, *others: Tree
+) -> tuple[Array, ...]:
+    def watched(point: Traced, *rest: Tree) -> Array:
+        value = _real(function(point, *rest))
+        flags.append(kinks.on_kink([point.node], [value.node]))
+        return value
+
+    def beside() -> list[Array]:
+        # No two components move alike, so that a tie between them is broken too.
+        uneven = 1 / np.sqrt(1 + np.arange(x.size) / x.size).reshape(x.shape)
+        step = differences.STEP * uneven * np.where(x == 0, 1.0, abs(x))
+        with excused(np.True_):
+            sides = each(2, lambda i: exact(function, x + (2 * i - 1) * step, *others)[1:])
+        return [side.mean(0) for side in sides]
+
+    flags: list[Array] = []
+    value, *found = exact(watched, x, *others)
+    return value, *cond(np.logical_not(flags[0]), lambda: found, beside)
 
 
 def _flat(values: Tree) -> Array:

@@ -171,3 +171,41 @@ def test_linear_costs_drive_the_inputs_to_their_limits():
     g.add(Normal(x, x.prev + u.prev, cov=0.0), Cost([x, u], lambda x, u: 2.5 * u[0] - x[0]))
     policy = fg.plan(g, u, 6, 0.0, limits=(0, 1))
     np.testing.assert_allclose(policy.path["u"][:, 0], [1, 1, 1, 0, 0, 0], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("force", "inverse"),
+    [
+        (lambda u: np.where(u > 0, u, 0.0), lambda force: force),
+        (lambda u: np.sqrt(np.maximum(u, 0.0)), np.square),
+        (lambda u: u * abs(u), np.sqrt),
+    ],
+)
+def test_a_plan_leaves_a_kink_that_it_starts_on(force, inverse):
+    g = fg.Graph()
+    x, u = g.real("x", 1, "time"), g.input("u", 1, "time")
+    g.add(Nonlinear(x, lambda x, u: x + force(u), x.prev, u.prev, cov=0.0), Cost(x.last - 0.7))
+    policy = fg.plan(
+        g, u, 2, 0.0, schedules.Iterated(restarts=0, tol=0), limits=1.0, compiled=False
+    )
+    np.testing.assert_allclose(policy.action, inverse(0.7), rtol=1e-6)
+
+
+def test_a_quadratic_written_as_a_function_gets_riccatis_gains_to_round_off():
+    def gains(costs, move):
+        g = fg.Graph()
+        x, u = g.real("x", 2, "time"), g.input("u", 2, "time")
+        g.add(move(x, u), *costs(x, u))
+        return fg.plan(g, u, 4, [0.0, 0.0], compiled=False).gain
+
+    def cost(x, u):
+        return (np.hypot(*x) ** 2 + u @ u) / 2
+
+    found = gains(
+        lambda x, u: [Cost([x, u], function=cost)],
+        lambda x, u: Nonlinear(x, lambda x, u: A @ x + B @ u, x.prev, u.prev, cov=0.0),
+    )
+    exact = gains(
+        lambda x, u: [Cost(x), Cost(u)], lambda x, u: Normal(x, A @ x.prev + B @ u.prev, 0)
+    )
+    np.testing.assert_allclose(found, exact, atol=1e-13)

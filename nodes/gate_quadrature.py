@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import linalg
+from factorgraph.engine.batching import over_cases
 from factorgraph.engine.control import cond
 from factorgraph.engine.tree import Array
 from factorgraph.messages import quadrature
 from factorgraph.nodes.custom import integration
-from factorgraph.nodes.custom.batching import over_cases
 
 Tilt = tuple[Array, Array, Array]
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import linalg, tree
+from factorgraph.engine.batching import entry
 from factorgraph.engine.control import cond, loop
 from factorgraph.engine.tree import Array
 from factorgraph.messages import quadrature
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
 from factorgraph.messages.gaussian import Moments
-from factorgraph.nodes.custom.batching import entry
 
 #: Maps points (n, count) to logs (count,).
 LogDensity = Callable[[Array], Array]

@@ -9,6 +9,7 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.engine.auditing import Function, finite
+from factorgraph.engine.batching import entry, over_cases
 from factorgraph.engine.control import cond, each
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
@@ -19,7 +20,6 @@ from factorgraph.messages.elimination import HALF_LOG_TWO_PI, condition
 from factorgraph.messages.functions import argument_ports, port_rank
 from factorgraph.messages.gaussian import Gaussian, Moments, stack
 from factorgraph.nodes.custom import integration, peaks
-from factorgraph.nodes.custom.batching import entry, over_cases
 from factorgraph.nodes.custom.returns import as_gaussian, as_tilt, is_log, is_scaled, of_shape
 from factorgraph.partial_readings import Refusal, separates
 from factorgraph.rules import Capabilities, Required

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import linalg, tree
+from factorgraph.engine.batching import entry
 from factorgraph.engine.control import cond, each, loop
 from factorgraph.engine.tree import Array
 from factorgraph.messages.gaussian import Moments
 from factorgraph.nodes.custom import integration
-from factorgraph.nodes.custom.batching import entry
 from factorgraph.nodes.custom.integration import (
     Estimate,
     LogDensity,

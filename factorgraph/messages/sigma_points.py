@@ -84,15 +84,17 @@ def regression(rule: quadrature.Points, mean: Array, cov: Array, values: Array) 
 
 
 def _by_differences(function: Function, mean: Array, cov: Array) -> Linearisation:
-    n, centre = mean.shape[-1], function(mean[..., None])
+    n = mean.shape[-1]
 
     def change(moves: Array) -> Array:
         return function(mean[..., None] + moves) - centre
 
     if n < SEVERAL:
+        centre = function(mean[..., None])
         axes = _along_axes(change, cov, np.ones((n, n)))
     else:
-        axes = _in_groups(change, centre, mean, cov)
+        factored = linalg.cholesky(linalg.join([cov, np.eye(n)], -1, 2))
+        centre, axes = _in_groups(function, mean, cov, factored[..., n:])
     squares = (axes.reach * axes.reach)[..., None, :]
     bends = (axes.ahead + axes.behind) / squares
     by_source = (axes.ahead - axes.behind) / (2 * axes.reach[..., None, :])
@@ -104,7 +106,7 @@ def _by_differences(function: Function, mean: Array, cov: Array) -> Linearisatio
 
     def any_pairs() -> Array:
         hessians = _hessians(change, axes, bends)
-        overlap = np.where(apart, linalg.cholesky(cov) @ to_source, np.eye(n))[..., None, :, :]
+        overlap = np.where(apart, factored[..., :n] @ to_source, np.eye(n))[..., None, :, :]
         return _half_traces(
             cond(apart.any(), lambda: overlap @ hessians @ overlap.mT, lambda: hessians)
         )
@@ -135,33 +137,43 @@ def _along_axes(change: Function, cov: Array, together: Array) -> AlongAxes:
     return AlongAxes(cov, root, paired, reach, found[..., :n], found[..., n:])
 
 
-def _in_groups(change: Function, centre: Array, mean: Array, cov: Array) -> AlongAxes:
+def _in_groups(function: Function, mean: Array, cov: Array, W: Array) -> tuple[Array, AlongAxes]:
     """Split the inputs into groups whose effects add, or leave them as one.
 
-    The first probes stay well within the belief, since the function may not exist outside it.
+    The value at the mean comes back too, and W whitens `cov`. The first probes stay well within
+    the belief, since the function may not exist outside it. Every place that calls the function
+    compiles a copy of it, so they are few.
     """
     n, variances = mean.shape[-1], linalg.diagonal(cov)
-    W, _ = linalg.whitener(cov)
     precision = (W * W).sum(-2)
     alone = (linalg.diagonal(W) > 0) & (precision * variances < 1 / TIED)
     steps = np.where(alone, _uneven(n) / np.sqrt(n * precision), 0.0)
 
-    def probed(masks: np.ndarray) -> tuple[Array, Array]:
-        """Return the effect of the inputs in each mask, and how far it is from additive."""
-        found = change(steps[..., None] * np.hstack([masks, 1 - masks, np.ones((n, 1))]))
-        return found[..., :n], abs(found[..., :n] + found[..., n:-1] - found[..., -1:])
+    def change(moves: Array) -> Array:
+        return function(mean[..., None] + moves) - centre
 
-    single, missed = probed(np.eye(n))
+    def moved(masks: np.ndarray) -> Array:
+        """Return moves of the inputs in each mask, then of those outside each, then of all."""
+        return steps[..., None] * np.hstack([masks, 1 - masks, np.ones((n, 1))])
+
+    def missed(changes: Array) -> Array:
+        """Return how far from additive the effect of each mask is."""
+        return abs(changes[..., :n] + changes[..., n:-1] - changes[..., -1:])
+
+    found = function(mean[..., None] + linalg.join([np.zeros((n, 1)), moved(np.eye(n))], -1, 2))
+    centre, changes = found[..., :1], found[..., 1:] - found[..., :1]
+    single = changes[..., :n]
     terms = abs(single) * np.where(alone, abs(mean / steps), 0.0)[..., None, :]
     round_off = linalg.ROUND_OFF * (abs(centre) + terms.sum(-1, keepdims=True))
     slack = round_off + NEGLIGIBLE * abs(single).sum(-1, keepdims=True)
-    interacts = np.where(missed <= slack, 0.0, 1.0)
+    interacts = np.where(missed(changes) <= slack, 0.0, 1.0)
     few = interacts.sum(-1) < SEVERAL
 
     def between_cuts() -> Array:
         """Within one output, inputs on the two sides of a place where it adds up stay apart."""
         earlier = np.triu(np.ones((n, n)), 1)
-        part = np.where(probed(earlier)[1] <= slack, 1.0, 0.0) @ (earlier + np.eye(n))
+        cut = np.where(missed(change(moved(earlier))) <= slack, 1.0, 0.0)
+        part = cut @ (earlier + np.eye(n))
         same = (part[..., :, None] == part[..., None, :]) | few[..., None, None]
         return np.where(same, linalg.outer(interacts, interacts), 0.0).sum(-3)
 
@@ -171,7 +183,7 @@ def _in_groups(change: Function, centre: Array, mean: Array, cov: Array) -> Alon
     tied = (~alone & (variances > 0)).any(-1)[..., None, None]
     axes = _along_axes(change, cov, np.where(tied, 1.0, links))
     holds = _adds_up(change, axes, round_off)[..., None, None]
-    return cond(
+    return centre, cond(
         holds.all(),
         lambda: axes,
         lambda: _along_axes(change, cov, np.where(holds & ~tied, links, 1.0)),

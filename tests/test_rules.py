@@ -56,7 +56,7 @@ class Shift(Node):
 @pytest.mark.parametrize(
     ("node", "written", "derived"),
     [
-        (Drift, set(), {"log_density", "tilted", "forward", "draw"}),
+        (Drift, set(), {"log_density", "tilted", "forward", "tangent", "draw"}),
         (Shift, {"tilted"}, set()),
     ],
 )

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph import memory
-from factorgraph.engine.linalg import logsumexp
+from factorgraph.engine import derivatives
+from factorgraph.engine.linalg import logsumexp, spans
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Coefficient
 from factorgraph.messages.conjugate_weights import EstimatedWeights
@@ -61,7 +62,7 @@ def every(trial: RandomCase, prior: Any) -> Iterator[Finding]:
         yield _outgoing(trial)
     if node.has.score and trial.unknown:
         slope = _slope(trial, trial.density)
-        yield Finding("score", "differences", _miss(node.score(**trial.point), slope))
+        yield Finding("score", "the density's slope", _miss(node.score(**trial.point), slope))
     if node.has.expansion:
         yield from _expansion(trial)
 
@@ -154,16 +155,16 @@ def _outgoing(trial: RandomCase) -> Finding:
 
 
 def _expansion(trial: RandomCase) -> Iterator[Finding]:
-    """Compare a cost's quadratic model with its value, and with differences."""
+    """Compare a cost's quadratic model with its value and its derivatives."""
     node = trial.node
     model = node.expansion(**trial.point)
     yield Finding("expansion", "the value", _miss(model.value, node.value(**trial.point)))
     if trial.unknown:
         slope = _slope(trial, lambda ports: node.value(**ports))
-        yield Finding("expansion", "differences", _miss(model.gradient, slope))
+        yield Finding("expansion", "the value's slope", _miss(model.gradient, slope))
     if trial.unknown and node.quadratic:  # any other model leaves out downward curvature
         curvature = _slope(trial, lambda ports: node.expansion(**ports).gradient)
-        yield Finding("expansion", "second differences", _miss(model.hessian, curvature))
+        yield Finding("expansion", "the gradient's slope", _miss(model.hessian, curvature))
 
 
 def _conjugate(trial: RandomCase, prior: Any) -> Iterator[Finding]:
@@ -210,13 +211,12 @@ def _conjugate(trial: RandomCase, prior: Any) -> Iterator[Finding]:
 
 
 def _slope(trial: RandomCase, function: Callable[[Any], Any]) -> np.ndarray:
-    """Return central differences along each unknown component, end to end."""
-    found = []
-    for name, belief in trial.unknown.items():
-        for step in np.diag(1e-5 * np.sqrt(np.diag(belief.cov))):
-            ends = [function(trial.point | {name: trial.point[name] + s}) for s in (step, -step)]
-            found.append((ends[0] - ends[1]) / (2 * step.max()))
-    return np.array(found)
+    """Return the derivative along each unknown component, end to end on the last axis."""
+    parts = spans({name: belief.size for name, belief in trial.unknown.items()})
+    slope = derivatives.jacobian(
+        lambda x: function(trial.point | {name: x[at] for name, at in parts.items()})
+    )
+    return slope(np.concatenate([trial.point[name] for name in parts]))[1]
 
 
 def _miss(found: np.ndarray, expected: np.ndarray) -> float:

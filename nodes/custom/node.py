@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from factorgraph.engine import linalg
+from factorgraph.engine import derivatives, linalg
 from factorgraph.engine.auditing import Function, finite
 from factorgraph.engine.batching import entry, over_cases
 from factorgraph.engine.control import cond, each
@@ -17,7 +17,7 @@ from factorgraph.expressions import Affine, Coefficient
 from factorgraph.factor import Factor
 from factorgraph.messages import discrete, quadrature, sigma_points
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI, condition
-from factorgraph.messages.functions import argument_ports, port_rank
+from factorgraph.messages.functions import argument_ports, port_rank, recordings
 from factorgraph.messages.gaussian import Gaussian, Moments, stack
 from factorgraph.nodes.custom import integration, peaks
 from factorgraph.nodes.custom.returns import as_gaussian, as_tilt, is_log, is_scaled, of_shape
@@ -124,10 +124,12 @@ class Node(Factor):
     def _capabilities(self) -> Capabilities:
         """Count a rule that the subclass leaves to this class only where it can be derived."""
         dense = "log_density" in self._written or bool(self._port_rules)
+        real = isinstance(self.ports.get(self.child or ""), Affine)
         possible = {
             "log_density": dense,
             "tilted": dense,
-            "forward": dense and isinstance(self.ports.get(self.child or ""), Affine),
+            "forward": dense and real,
+            "tangent": real and self.child in self._port_rules,
             "draw": self.child in self._port_rules,
         }
         left: dict[str, Any] = {
@@ -353,6 +355,26 @@ class Node(Factor):
         noise = covs[0] if self.linear else (weights * covs).sum(0) + line.error
         return line.along(whole) + Gaussian.noise(noise)
 
+    def _tangent(self, **ports: Any) -> Gaussian:
+        """The child's rule at its parents' means, with its mean to first order in them."""
+        unknown = {name: port for name, port in ports.items() if isinstance(port, Gaussian)}
+        if not unknown:
+            return self._forward(**ports)
+        child, whole, parts = self.child or "", stack(list(unknown.values())), _slices(unknown)
+
+        def given(at: Array, case: Case) -> Any:
+            return self._message(child, case | _split(at, parts))
+
+        kept = recordings(self, tuple((name, at.stop) for name, at in parts.items()))
+        line = derivatives.jacobian(lambda *args: given(*args)[0], kept, two_sided=True)
+
+        def one(case: Case) -> tuple[Array, Array, Array]:
+            at = case.pop(" at")
+            return *line(at, case), given(at, case)[1]
+
+        mean, slope, cov = over_cases(one, {**self._cases(ports), " at": (whole.mean, 1)})
+        return (whole - whole.mean).times(slope) + mean + Gaussian.noise(cov)
+
     def _draw(self, noise: Array, _rule: Any = None, /, **ports: Any) -> Array:
         child = self.child or ""
         real = isinstance(self.ports[child], Affine)
@@ -375,6 +397,7 @@ class Node(Factor):
     log_density: Callable[..., Any] = _log_density
     tilted: Callable[..., Any] = _tilted
     forward: Callable[..., Any] = _forward
+    tangent: Callable[..., Any] = _tangent
     draw: Callable[..., Any] = _draw
 
     def _require_few(self, n: int, about: str, rule: str) -> None:

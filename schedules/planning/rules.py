@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph import memory
-from factorgraph.engine import linalg, tree
+from factorgraph.engine import derivatives, linalg, tree
+from factorgraph.engine.cases import over_cases
 from factorgraph.engine.tree import Array
 from factorgraph.expressions import Affine
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages import mixture
 from factorgraph.messages.discrete import align
+from factorgraph.messages.functions import port_rank, recordings
 from factorgraph.messages.gaussian import OWN, Gaussian, Moments, gaussian, stack, total
 from factorgraph.messages.quadratic import Quadratic, box_minimum, solve_free
 from factorgraph.rules import Required
@@ -101,7 +103,7 @@ def chance(factor: Factor, ports: Mapping[str, Any]) -> ModeProbabilities:
     probs = np.exp(factor.rule("log_density", needed="to plan through")[1](**at))
     if DECISION not in reals.roots:
         return ModeProbabilities(probs)
-    score = factor.rule("score", needed="for the gradient of its log density")[1](**at)
+    score = factor.rules.score(**at) if factor.has.score else _score(factor, at)
     return ModeProbabilities(probs, np.matvec(reals.roots[DECISION], score))
 
 
@@ -263,6 +265,21 @@ def _at_means(factor: Factor, ports: Mapping[str, Any]) -> tuple[dict[str, Array
     """Return the ports as plain arrays, and the affine ones end to end."""
     reals = {k: gaussian(x) for k, x in ports.items() if isinstance(factor.ports[k], Affine)}
     return {**ports, **{k: x.mean for k, x in reals.items()}}, stack(list(reals.values()))
+
+
+def _score(factor: Factor, at: Mapping[str, Array]) -> Array:
+    """Return the gradient of a factor's log density in its affine ports, end to end."""
+    reals = [name for name in at if isinstance(factor.ports[name], Affine)]
+    gradient = derivatives.gradient(
+        lambda vectors, rest: factor.rules.log_density(**vectors, **rest),
+        recordings(factor, "score"),
+    )
+
+    def one(case: dict[str, Array]) -> Array:
+        _, slopes = gradient({name: case.pop(name) for name in reals}, case)
+        return np.concatenate([slopes[name] for name in reals])
+
+    return over_cases(one, {name: (x, port_rank(factor.ports[name])) for name, x in at.items()})
 
 
 def _padded(cost: Quadratic, rank: int) -> Quadratic:

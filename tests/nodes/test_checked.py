@@ -54,7 +54,7 @@ def test_a_cost_with_a_wrong_curvature_fails():
             model = super().expansion(error, weight)
             return type(model)(model.value, model.gradient, 2 * model.hessian)
 
-    assert [each.against for each in nodes.check(TooStiff(x)).failures] == ["second differences"]
+    assert [each.against for each in nodes.check(TooStiff(x)).failures] == ["the gradient's slope"]
 
 
 def test_a_node_that_chooses_an_input_is_refused():

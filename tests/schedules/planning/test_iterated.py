@@ -12,7 +12,7 @@ from scipy.special import softmax
 import factorgraph as fg
 from factorgraph import schedules
 from factorgraph.messages.quadratic import box_minimum
-from factorgraph.nodes import Categorical, Cost, Normal, SoftmaxGate
+from factorgraph.nodes import Categorical, Cost, Node, Normal, SoftmaxGate
 from factorgraph.nodes.nonlinear import Nonlinear
 
 A, B = np.array([[1.0, 0.3], [0.1, 1.1]]), np.array([[0.1, 0.3], [0.5, -0.2]])
@@ -209,3 +209,32 @@ def test_a_quadratic_written_as_a_function_gets_riccatis_gains_to_round_off():
         lambda x, u: [Cost(x), Cost(u)], lambda x, u: Normal(x, A @ x.prev + B @ u.prev, 0)
     )
     np.testing.assert_allclose(found, exact, atol=1e-13)
+
+
+class Swing(Node):
+    child = "now"
+
+    def to_now(self, before, u):
+        return before + 0.5 * np.sin(3 * before) + B @ u, 0.01
+
+
+class Switch(Node):
+    child = "s"
+
+    def log_density(self, s, x):
+        return s * (x[0] - 2 * x[1]) - np.log1p(np.exp(x[0] - 2 * x[1]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_users_nodes_are_planned_through_as_the_built_in_ones_are(compiled):
+    def gains(own):
+        g = fg.Graph()
+        s, x, u = g.discrete("s", 2, "time"), g.real("x", 2, "time"), g.input("u", 2, "time")
+        before = fg.select([0.5, 1.0], s) * x.prev
+        swing = Nonlinear(x, lambda x, u: Swing.to_now(None, x, u)[0], before, u.prev, cov=0.01)
+        g.add(Swing(x, before, u.prev) if own else swing, Cost(x), Cost(u))
+        g.add(Switch(s, x.prev) if own else SoftmaxGate(s, x.prev, [[0, 0], [1, -2]]))
+        how = schedules.Iterated(3, restarts=0, tol=0)
+        return fg.plan(g, u, 3, [0.4, 0.3], how, compiled=compiled and own).gain
+
+    np.testing.assert_allclose(gains(True), gains(False), atol=1e-12)

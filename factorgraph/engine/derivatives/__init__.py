@@ -149,7 +149,7 @@ class _Derivative:
 
         try:
             return Recorded(traced, arrays)
-        except (trace.TraceError, paths.OpaqueError, TypeError, ValueError, AttributeError):
+        except Exception:
             return None  # the plain call went well, so it is the stand-ins that were refused
 
     def _keep(self, key: Hashable, recorded: Recorded | None) -> None:

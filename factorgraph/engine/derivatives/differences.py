@@ -6,9 +6,7 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.engine.auditing import excused
-from factorgraph.engine.control import each
-from factorgraph.engine.functions import lift
-from factorgraph.engine.trace import RECORDER
+from factorgraph.engine.control import cond, each
 from factorgraph.engine.tree import Array
 
 #: The step of a central difference, as a share of the size of the argument.
@@ -17,6 +15,8 @@ STEP = 1e-5
 RESOLVED = 1e-9
 #: How closely differences at two steps must agree to be trusted.
 AGREEMENT = 1e-4
+#: A step that is at least this share of the absolute one is not checked against others.
+SIMILAR = 1e-2
 #: How much wider than a first difference's step a second difference's is.
 WIDER = 30.0
 
@@ -30,20 +30,30 @@ def jacobian(
 
     The step follows `spread`, or failing that the argument's own size, so that units do not
     matter. Where that is lost in round-off, as beside zero, an absolute step serves.
-    `gap` maps differences (count, m) of values, such as angles, to their short form.
+    `gap` maps differences (m,) of values, such as angles, to their short form.
     """
-    n = len(at)
     narrow = STEP * np.where(spread > 0, spread, abs(at))
     wide = np.maximum(STEP, RESOLVED * abs(at))
-    steps = np.concatenate([narrow, 0.7 * narrow, wide])[:, None]
-    moves = np.tile(np.eye(n), (3, 1)) * steps
-    found = _values(function, at + np.concatenate([moves, -moves]))
-    change = gap(found[: 3 * n] - found[3 * n :])
-    first, second, coarse = (change / (2 * steps)).reshape(3, n, -1)
-    resolved = abs(change[:n]) > RESOLVED * abs(found[:n])
-    trusted = resolved & (abs(first - second) <= AGREEMENT * abs(first))
-    taken = np.where(trusted, narrow[:, None], wide[:, None])
-    return _finite(np.where(trusted, first, coarse)).T, taken.T
+
+    def column(i: Array) -> tuple[Array, Array]:
+        def slopes(step: Array) -> tuple[Array, Array]:
+            move = np.where(np.arange(len(at)) == i, step, 0.0)
+            ahead, behind = function(at + move), function(at - move)
+            change = gap(ahead - behind)
+            return change / (2 * step), abs(change) > RESOLVED * abs(ahead)
+
+        def checked() -> tuple[Array, Array]:
+            trusted = resolved & (abs(first - slopes(0.7 * narrow[i])[0]) <= AGREEMENT * abs(first))
+            coarse = cond(trusted.all(), lambda: first, lambda: slopes(wide[i])[0])
+            return np.where(trusted, first, coarse), np.where(trusted, narrow[i], wide[i])
+
+        first, resolved = slopes(narrow[i])
+        enough = (narrow[i] >= SIMILAR * wide[i]) & (resolved | (first == 0)).all()
+        return cond(enough, lambda: (first, np.full(len(first), 1.0) * narrow[i]), checked)
+
+    with excused(np.True_):  # a step may leave the function's domain
+        found, steps = each(len(at), column)
+    return _finite(found).T, steps.T
 
 
 def hessian(function: Vector, at: Array, steps: Array) -> Array:
@@ -51,19 +61,14 @@ def hessian(function: Vector, at: Array, steps: Array) -> Array:
     n, steps = len(at), WIDER * steps
     rows, columns = np.triu_indices(n)
     pairs = np.eye(n)[rows] + np.eye(n)[columns]
-    found = _values(function, at + steps * np.vstack([pairs, -pairs, np.zeros(n)]))[:, 0]
+    points = at + steps * np.vstack([pairs, -pairs, np.zeros(n)])
+    with excused(np.True_):
+        found = each(len(points), lambda i: function(points[i]))[:, 0]
     pair = np.zeros((n, n), int)
     pair[rows, columns] = pair[columns, rows] = np.arange(len(pairs))
     bends = (found[: len(pairs)] + found[len(pairs) : -1] - 2 * found[-1])[pair]
     own = linalg.diagonal(bends) / 4
     return _finite((bends - own[:, None] - own) / (2 * linalg.outer(steps, steps)))
-
-
-def _values(function: Vector, points: Array) -> Array:
-    """Return a row of values for each row of `points`, some of which may be outside the domain."""
-    points = points if RECORDER.get() is None else lift(points)
-    with excused(np.True_):
-        return each(len(points), lambda i: function(points[i]))
 
 
 def _finite(slopes: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import control
+from factorgraph.engine import control, trace
 from factorgraph.engine.derivatives import paths
 from factorgraph.engine.derivatives.slopes import finite, slopes, times
 from factorgraph.engine.functions import lift
@@ -76,8 +76,12 @@ class _Sweep:
             self.pieces[base].append((places.ravel(), weight.transpose(order).reshape(-1)))
 
     def _gather(self, node: TraceNode, weight: Array, base: TraceNode, offsets: TraceNode) -> None:
-        places = (paths.compact(offsets) + paths.places(node.shape, *node.attrs)).reshape(-1, 1)
-        hits = places == np.arange(math.prod(base.shape))
+        places, (table, *window) = paths.places(node.shape, *node.attrs), trace.layout(offsets)
+        if table.op == "constant":
+            places = places + paths.window(np.frombuffer(table.attrs, int), node.shape, *window)
+            self.pieces[base] += [(places.ravel(), weight.reshape(-1))] * bool(places.size)
+            return
+        hits = (paths.compact(offsets) + places).reshape(-1, 1) == np.arange(math.prod(base.shape))
         self.add(base, np.where(hits, weight.reshape(-1, 1), 0.0).sum(0).reshape(base.shape))
 
     def _concatenate(self, node: TraceNode, weight: Array, *parts: TraceNode) -> None:

@@ -6,5 +6,17 @@ arithmetic of the messages themselves is in `factorgraph.messages`.
 
 from factorgraph.families.base import Arrays, Family, Parts, family_of, observation, scalar
 from factorgraph.families.naming import Naming
+from factorgraph.families.routes import Link, Route, listed
 
-__all__ = ["Arrays", "Family", "Naming", "Parts", "family_of", "observation", "scalar"]
+__all__ = [
+    "Arrays",
+    "Family",
+    "Link",
+    "Naming",
+    "Parts",
+    "Route",
+    "family_of",
+    "listed",
+    "observation",
+    "scalar",
+]

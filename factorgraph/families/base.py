@@ -10,6 +10,8 @@ import numpy as np
 from factorgraph.engine import tree
 from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.workspace import Workspace
+from factorgraph.families.routes import Route
 from factorgraph.indexes.axes import Axes
 from factorgraph.labels import Axis, dataset, labelled
 from factorgraph.messages.discrete import Potential
@@ -30,7 +32,7 @@ class Family(ABC):
     states; ``mean``, ``cov`` and the flat directions ``free`` over components. New values are
     checked, and messages compared and plotted, by those names.
 
-    `improper`, `surprise` and `loss` are written like rules, so that they compile.
+    `improper`, `surprise`, `loss` and `change` are written like rules, so that they compile.
 
     Attributes
     ----------
@@ -84,6 +86,22 @@ class Family(ABC):
     def loss(self, message: Tree) -> Array:
         """Return the nats that an approximation gave up in making a message."""
         return 0.0
+
+    def change(self, message: Tree) -> Array:
+        """Return how far an iteration has moved the messages that this one reports on."""
+        return 0.0
+
+    def is_empty(self, message: Tree) -> bool:
+        """Tell whether a message is only padding, so that there is nothing to show."""
+        return False
+
+    def route(self, message: Tree) -> Route | None:
+        """Return the graph's edges that a message takes; None if the name of its own edge tells."""
+        return None
+
+    def in_run(self, axes: Axes, workspace: Workspace, place: Mapping[str, Any]) -> "Family":
+        """Return the family that reads a message at a place, in a run on data with these labels."""
+        return self
 
     def before(self, send: Send, inputs: Tree) -> "xr.Dataset | None":
         """Return, labelled, the mixture that a message approximates; None if there is none."""

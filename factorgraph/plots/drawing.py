@@ -111,7 +111,8 @@ def _order(diagram: Diagram, program: Program) -> dict[Link | Glyph, list[int]]:
     found: dict[Link | Glyph, list[int]] = defaultdict(list)
     brief: dict[Link | Glyph, list[int]] = defaultdict(list)
     ends = {step for step, around in walk(program.steps) if any(loop.rare for loop in around)}
-    for number, (send, position) in enumerate(_visits(program.steps, diagram.sizes, {}), 1):
+    visits = (x for x in _visits(program.steps, diagram.sizes, {}) if not x[0].bookkeeping)
+    for number, (send, position) in enumerate(visits, 1):
         shapes, links = diagram.site(send, position)
         for where in links[:1] or shapes[:1]:
             (brief if send in ends and not diagram.sizes else found)[where].append(number)

@@ -135,7 +135,7 @@ class Cursor(Interpreter):
         edge = access.edge
         place = {**(self.position if place is None else place), **self.sites.only_position(edge)}
         place |= zip(edge.dims, self.locate(access), strict=True)
-        family = family_of(edge, place)
+        family = family_of(edge, place).in_run(self.problem.axes, self.workspace, place)
         if other := self.sites.against(edge):
             family = family.given(self.read(Access(other, access.positions)))
         return Message(edge, value, place, family, self.problem)
@@ -161,6 +161,10 @@ class Cursor(Interpreter):
             if self.at == before:
                 break
         return self._log[-1].sent if self._log else None
+
+    def recent(self, wanted: Callable[[Sent], bool]) -> Iterator[Sent]:
+        """Yield the wanted messages among those that can still be undone, the latest first."""
+        return filter(wanted, (undo.sent for undo in reversed(self._log)))
 
     def recall(self, address: Address) -> Sent | None:
         """Return the last message sent up to an earlier address, leaving the cursor as it is."""

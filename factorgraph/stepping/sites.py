@@ -6,9 +6,10 @@ run, and a prefix sorts before all that it begins.
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from factorgraph.engine.program import Access, Edge, Loop, Program, Repeat, Send, Shift, Step
 from factorgraph.engine.workspace import Workspace
@@ -30,9 +31,14 @@ def just_before(address: Address) -> Address:
     return (*address[:-1], address[-1] - 1, AFTER)
 
 
+def unnumbered(name: str) -> str:
+    """Return an edge's name without the ``#2`` that tells it from another."""
+    return re.sub(r"(?<=\)) #\d+$", "", name)
+
+
 def stem(name: str) -> str:
     """Return an edge's name without its brackets: ``forward`` for ``forward(s, x)``."""
-    return name.partition("(")[0].strip() if name.endswith(")") else name
+    return name.partition("(")[0].strip() if unnumbered(name).endswith(")") else name
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +85,8 @@ class SiteIndex:
         for site in self.all:
             for access in site.send.writes:
                 self.writers.setdefault(access.edge, []).append((site, access))
+        #: What others have worked out about these sites, by name.
+        self.notes: dict[str, Any] = {}
         self._by_view = {edge.view: edge for edge in program.edges if edge.view is not None}
 
     def __getitem__(self, address: Address) -> Site:

@@ -20,6 +20,7 @@ from factorgraph.schedules.debugging import (
     editing,
     influence,
     recomputed,
+    titles,
     traces,
 )
 from factorgraph.schedules.debugging.conditions import (
@@ -48,6 +49,12 @@ class Run(Generic[Result]):
     A position is given by keywords, such as ``time=3``: an index, negative from the end, or a
     label that is not an integer. An edge is named as in the printed schedule, or by the part of
     its name before the brackets.
+
+    Attributes
+    ----------
+    bookkeeping
+        Whether the run also stops at steps that only count, copy, check or repeat. It always stops
+        at one whose edge is named.
     """
 
     def __init__(
@@ -56,7 +63,11 @@ class Run(Generic[Result]):
         problem: Problem,
         compiled: bool | None = None,
         schedule: Schedule | None = None,
+        bookkeeping: bool = False,
     ) -> None:
+        self.bookkeeping = bookkeeping
+        #: The address of a step that was asked for, and so counts even if it is bookkeeping.
+        self._asked: Address | None = None
         self.binding, self.problem, self.schedule = binding, problem, schedule
         self._cursor = Cursor(binding, problem, compiled)
         self._sites = self._cursor.sites
@@ -64,7 +75,7 @@ class Run(Generic[Result]):
     @property
     def last(self) -> Step | None:
         """The latest message sent; None at the start."""
-        return self._step(self._cursor.latest())
+        return self._step(self._shown())
 
     @property
     def position(self) -> dict[str, int]:
@@ -74,7 +85,7 @@ class Run(Generic[Result]):
     @property
     def done(self) -> bool:
         """Whether every message has been sent."""
-        return self._cursor.next_address() is None
+        return self._upcoming() is None
 
     @property
     def edges(self) -> list[str]:
@@ -87,13 +98,13 @@ class Run(Generic[Result]):
         Return the last one sent, or None if there were no more.
         """
         cursor, count = self._cursor, _count(by)
-        address = cursor.next_address()
-        if address is None:
+        sent = self._send()
+        if sent is None:
             return None
         if count is None:
-            cursor.advance(self._extent(address, str(by))[1])
-        for _ in range(count or 0):
-            if cursor.send() is None:
+            cursor.advance(self._extent(sent.address, str(by))[1])
+        for _ in range((count or 1) - 1):
+            if self._send() is None:
                 break
         return self.last
 
@@ -105,7 +116,7 @@ class Run(Generic[Result]):
         """
         cursor, count = self._cursor, _count(by)
         if position:
-            wanted, latest = self._indices(position), cursor.latest()
+            wanted, latest = self._indices(position), self._shown()
             bound = just_before(latest.address) if latest else ()
             found = self._nearest(None, wanted, bound, later=False)
             if found is None:
@@ -113,10 +124,11 @@ class Run(Generic[Result]):
             cursor.rewind(self._nearest(None, wanted, self._visit(found, wanted), True) or found)
             return self.last
         for _ in range(count or 1):
-            if (latest := cursor.latest()) is None:
+            if (latest := self._shown()) is None:
                 break
             low = latest.address if count else self._extent(latest.address, str(by))[0]
             cursor.rewind(just_before(low))
+            self._asked = None
         return self.last
 
     def until(
@@ -146,11 +158,13 @@ class Run(Generic[Result]):
         if isinstance(condition, type):
             condition = condition()
         if isinstance(condition, Condition) and edge is None and not wanted:
-            return self._step(cursor.advance((AFTER,), self._watch(condition)))
+            met = cursor.advance((AFTER,), self._watch(condition))
+            self._asked = met and met.address
+            return self._step(met)
         if isinstance(condition, RisingFreeEnergy):
             edge = edge or condition.edge
         bound = cursor.at
-        latest = cursor.latest() if condition is None and edge is None else None
+        latest = self._shown() if condition is None and edge is None else None
         if latest and wanted.items() <= latest.position.items():
             bound = (*self._visit(latest.address, wanted), AFTER)
         if condition is None and self._nearest(edge, wanted, bound, later=True) is None:
@@ -158,6 +172,18 @@ class Run(Generic[Result]):
             raise ScheduleError(f"The run has no message {what} still to send. Use run.back().")
         steps = self._matching(edge, wanted, bound)
         return next((step for step in steps if condition is None or condition(step)), None)
+
+    def goto(self, place: Any) -> Step:
+        """Move, either way, to just after a `Step` of this run or a finding of `diagnose`."""
+        step, cursor = getattr(place, "step", place), self._cursor
+        if not isinstance(step, Step) or step.sent.site not in self._sites.all:
+            raise ScheduleError("goto() takes a step of this run, or one of its findings.")
+        cursor.rewind(step.sent.address)
+        cursor.advance(step.sent.address)
+        if cursor.at != step.sent.address:
+            raise ScheduleError(f"With its replacements, the run no longer sends {step.title}.")
+        self._asked = cursor.at
+        return Step(self._latest(), cursor)
 
     def finish(self) -> Result:
         """Send the remaining messages and return the result, as `fg.infer` would."""
@@ -249,7 +275,8 @@ class Run(Generic[Result]):
             cursor = copy.copy(cursor)
             cursor.replay(())
         with cursor.trial():
-            steps = (Step(sent, cursor) for sent in iter(cursor.send, None))
+            every = filter(self._stops_at, iter(cursor.send, None))
+            steps = (Step(sent, cursor) for sent in every)
             page = Page.of(self.problem, steps, limit)
         if path is not None:
             page.save(path)
@@ -276,8 +303,28 @@ class Run(Generic[Result]):
     def _step(self, sent: Sent | None) -> Step | None:
         return sent and Step(sent, self._cursor)
 
+    def _stops_at(self, sent: Sent) -> bool:
+        return self.bookkeeping or not titles.is_bookkeeping(sent, self._sites)
+
+    def _send(self) -> Sent | None:
+        """Send messages up to the next that the run stops at."""
+        self._asked = None
+        return next(filter(self._stops_at, iter(self._cursor.send, None)), None)
+
+    def _upcoming(self) -> Sent | None:
+        with self._cursor.trial():
+            return next(filter(self._stops_at, iter(self._cursor.send, None)), None)
+
+    def _shown(self) -> Sent | None:
+        """Return the latest message that the run stops at, or that was asked for."""
+        sent = self._cursor.latest()
+        while sent and sent.address != self._asked and not self._stops_at(sent):
+            found = self._nearest(None, {}, just_before(sent.address), later=False)
+            sent = self._cursor.recall(found) if found else None
+        return sent
+
     def _latest(self) -> Sent:
-        if (sent := self._cursor.latest()) is None:
+        if (sent := self._shown()) is None:
             raise ScheduleError("No message has been sent yet. Go on with step() or until().")
         return sent
 
@@ -307,9 +354,9 @@ class Run(Generic[Result]):
         self, edge: str | None, position: Mapping[str, int], bound: Address, later: bool
     ) -> Address | None:
         sites = self._sites
-        found = filter(
-            None, (sites.nearest(s, position, bound, later) for s in sites.writing(edge))
-        )
+        passed = () if self.bookkeeping or edge is not None else titles.hidden(sites)
+        among = (site for site in sites.writing(edge) if site not in passed)
+        found = filter(None, (sites.nearest(site, position, bound, later) for site in among))
         return (min if later else max)(found, default=None)
 
     def _matching(
@@ -321,7 +368,8 @@ class Run(Generic[Result]):
             yield from self
         while goal := self._nearest(edge, position, bound, later=True):
             cursor.advance(goal)
-            if cursor.at == goal:
+            if cursor.at == goal and (edge or self._shown() is cursor.latest()):
+                self._asked = goal
                 yield Step(self._latest(), cursor, self._sites.edges(edge) if edge else ())
             upcoming = cursor.next_address()
             if upcoming is None:
@@ -382,15 +430,18 @@ def start(
     sizes: Mapping[str, int] | None = None,
     parameters: Mapping[str, Any] | None = None,
     compiled: bool | None = None,
+    bookkeeping: bool = False,
 ) -> Run[Posterior]:
     """Return a run that has not sent any message yet; arguments as for `infer`.
 
     Given a stream in place of a graph, the run is its next update, which `Run.finish` commits.
+    With `bookkeeping`, the run also stops at steps that only count, copy, check or repeat.
     """
     if isinstance(graph, Stream):
         if (schedule, sizes, parameters) != (None, None, None):
             raise ScheduleError("A stream has its own schedule and sizes. Give it only the data.")
-        return Run(*graph.stage(data), graph.opening.compiled if compiled is None else compiled)
+        compiled = graph.opening.compiled if compiled is None else compiled
+        return Run(*graph.stage(data), compiled, None, bookkeeping)
     problem = Problem.read(graph, data, sizes, parameters, compiled=compiled)
     schedule = routing.for_marginals(problem, schedule)
-    return Run(schedule.bind(problem), problem, compiled, schedule)
+    return Run(schedule.bind(problem), problem, compiled, schedule, bookkeeping)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.engine.program import Edge
+from factorgraph.schedules.debugging.titles import Heading, Titles, is_bookkeeping
 from factorgraph.stepping.cursor import Cursor, Sent
-from factorgraph.stepping.messages import Message, label
+from factorgraph.stepping.messages import Message
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -34,7 +35,24 @@ class Step:
         The index of each loop around it, such as ``{"time": 3}``.
     number
         Its line in the printed schedule.
+    sender, receiver
+        Its two ends, in the user's words. Many messages sent side by side list their members.
+    pass_name
+        The pass that it belongs to, such as ``"forward"`` or ``"iteration 3"``; perhaps empty.
+    where
+        The rest of its position, with the data's labels.
+    title
+        All of that in one line. No other step of the run has the same.
+    links
+        The edges of the graph that it travels along, as `factorgraph.families.Link`.
     """
+
+    sender = property(lambda self: self._heading.sender)
+    receiver = property(lambda self: self._heading.receiver)
+    pass_name = property(lambda self: self._heading.pass_name)
+    where = property(lambda self: self._heading.where)
+    title = property(lambda self: self._heading.title)
+    links = property(lambda self: self._heading.links)
 
     def __init__(self, sent: Sent, cursor: Cursor, asked: Collection[Edge] = ()) -> None:
         self.sent, self._cursor = sent, cursor
@@ -44,6 +62,13 @@ class Step:
         self.edge = sent.writes[self._which].edge.name
         self.rule, self.source = send.label, send.source
         self.position, self.number = dict(sent.position), sent.site.number
+        #: Whether `Run.replace` gave the message.
+        self.replaced = any(edit.sent.address == sent.address for edit in cursor.edits)
+
+    @property
+    def bookkeeping(self) -> bool:
+        """Whether the step only counts, copies, checks or computes an earlier message again."""
+        return is_bookkeeping(self.sent, self._cursor.sites)
 
     @functools.cached_property
     def message(self) -> "xr.Dataset":
@@ -77,8 +102,13 @@ class Step:
         return None if found is None else message.placed(found).assign_attrs(found.attrs)
 
     def previous(self) -> "xr.Dataset | None":
-        """Return the message that this edge had one turn earlier of the innermost loop."""
+        """Return the message that this edge had one turn earlier of the innermost loop.
+
+        Where that loop goes through a graph's members, it is their message of the iteration before.
+        """
         *outer, turn, last = self.sent.address if self.position else (0, 0)
+        if self._by_member:
+            return self._last_on_these_links()
         earlier = (*outer, turn - 1, last)
         if self._cursor.sites.nearest(self.sent.site, {}, earlier, False) != earlier:
             return None
@@ -96,15 +126,21 @@ class Step:
 
         return plot_message(weighted(self.message, self.before), self.before, ax)
 
+    @functools.cached_property
+    def _heading(self) -> Heading:
+        return Titles.of(self._cursor).heading(self.sent)
+
     @property
-    def title(self) -> str:
-        """The step in one line."""
-        problem = self._cursor.problem
-        places = [
-            f"{dim} {i}" + (f" ({name})" if (name := label(problem, dim, i)) != i else "")
-            for dim, i in self.position.items()
-        ]
-        return f"{self.edge} <- {self.rule}" + (f", at {', '.join(places)}" if places else "")
+    def _by_member(self) -> bool:
+        message = self.sent.writes[0]
+        route = message.family.route(message.value)
+        return bool(route and set(route.loops) & set(self.position))
+
+    def _last_on_these_links(self) -> "xr.Dataset | None":
+        cursor, sent = self._cursor, self.sent
+        earlier = cursor.recent(lambda x: x.site is sent.site and x.address < sent.address)
+        steps = (Step(each, cursor, [sent.writes[self._which].edge]) for each in earlier)
+        return next((step.message for step in steps if step.links == self.links), None)
 
     def _by_name(self, messages: list[Message]) -> "dict[str, xr.Dataset]":
         found: dict[str, xr.Dataset] = {}

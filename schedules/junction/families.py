@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.families import Arrays, Family, Naming
+from factorgraph.families import Arrays, Family, Link, Naming, Route
+from factorgraph.families.discrete import LogWeightsFamily
 from factorgraph.labels import Axis
-from factorgraph.layout.flat import Sites
+from factorgraph.layout.flat import Group, Sites, names
 from factorgraph.messages.gaussian import Moments
 from factorgraph.messages.rows import Rows
 
@@ -33,6 +34,22 @@ class SiteNaming(Naming):
         if len(set(sites)) == 1:
             return Axis(names[0][0], tuple(label for _, label in names))
         return Axis(name, tuple(f"{site}[{label}]" for site, label in names))
+
+
+class CliqueFamily(LogWeightsFamily):
+    """Log weights over some sites, into which the tables of some `instances` have just gone."""
+
+    def __init__(self, naming: SiteNaming, sites: Sequence[int]) -> None:
+        super().__init__(naming, sites)
+        self._layout, self.instances = naming.layout, list[tuple[Group, int]]()
+
+    def route(self, message: np.ndarray) -> Route:
+        """Return a link to each site, from those of the factors that read it, or else from none."""
+        layout, links = self._layout, []
+        for site in self.modes:
+            own = [names.link(g, i, site) for g, i in self.instances if site in g.sites[i]]
+            links += own or [Link(None, {}, layout.variable(site).name, layout.place(site))]
+        return Route(links)
 
 
 def rows_family(naming: Naming, modes: Sequence[int], cells: Any) -> Family:

@@ -92,6 +92,11 @@ class Leaves:
         first, _, source = self._block(leaf)
         return source.origin(leaf - first) if isinstance(source, Group) else source
 
+    def instance(self, leaf: int) -> tuple[Group, int] | None:
+        """Return the instance of a factor that a table was made from, if it was."""
+        first, _, source = self._block(leaf)
+        return (source, leaf - first) if isinstance(source, Group) else None
+
     def load(self, evidence: Evidence) -> np.ndarray:
         """Return the log weights, (batch, entries)."""
         logs = np.zeros((len(evidence.states), self.starts[-1]))

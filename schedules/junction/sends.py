@@ -4,6 +4,7 @@ The sends call the rules that a straight run does, on one member of the batch at
 """
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,12 +14,17 @@ from factorgraph.engine.program import Edge, Program, Scan, Send, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec, Tree, apply
 from factorgraph.engine.workspace import Workspace
-from factorgraph.families.discrete import LogWeightsFamily
+from factorgraph.layout.flat import names
 from factorgraph.messages import rows
 from factorgraph.messages.gaussian import Moments
 from factorgraph.messages.rows import Conditional, Rows
 from factorgraph.schedules.junction.evidence import Evidence
-from factorgraph.schedules.junction.families import SiteNaming, belief_family, rows_family
+from factorgraph.schedules.junction.families import (
+    CliqueFamily,
+    SiteNaming,
+    belief_family,
+    rows_family,
+)
 from factorgraph.schedules.junction.gaussian_cliques import GaussianClique
 from factorgraph.schedules.junction.plan import Loaded, TreePlan
 from factorgraph.schedules.junction.tree import Contraction
@@ -39,6 +45,7 @@ class Sends:
         self.plan, self.by_max, self.dims = plan, by_max, (batch,) * bool(batch)
         tree, forest = plan.tree, plan.forest.ordered if plan.forest else []
         self._answers, self._naming = set(tree.answers), SiteNaming(plan.layout)
+        self._used = Counter[str]()
         self.tables = [self._table(number) for number in range(len(tree.scopes))]
         self.own = {
             f: self._rows("factors", f, f.own + f.shared, f.cells, f.height) for f in forest
@@ -52,9 +59,11 @@ class Sends:
         sends = [self._eliminate(clique) for clique in forest]
         for root, leaf in plan.root_leaves.items():
             label = f"weigh by the evidence of {self._names(root.own)}"
-            sends.append(Send(label, _weights, [self.messages[root]], self.tables[leaf]))
-        sends += map(self._contract, tree.inward + ([] if by_max else tree.outward))
+            reads = [self.messages[root]]
+            sends.append(Send(label, _weights, reads, self.tables[leaf], pass_name="inward"))
+        sends += [self._contract(each, "inward") for each in tree.inward]
         if not by_max:
+            sends += [self._contract(each, "outward") for each in tree.outward]
             above = {
                 c: (f, link) for f in forest for c, link in zip(f.children, f.links, strict=True)
             }
@@ -123,7 +132,13 @@ class Sends:
         kind = "table" if number <= tree.one else "belief" if number in self._answers else kind
         like = Spec(self.plan.tables.shape(number))
         name = f"{kind}({self._names(scope)})" if number != tree.one else "1"
-        return Edge(name, like, self.dims, view=LogWeightsFamily(self._naming, scope))
+        if number < tree.one and (instance := self.plan.leaves.instance(number)):
+            name = names.written(*instance)
+        return Edge(self._unique(name), like, self.dims, view=CliqueFamily(self._naming, scope))
+
+    def _unique(self, name: str) -> str:
+        self._used[name] += 1
+        return name if self._used[name] == 1 else f"{name} #{self._used[name]}"
 
     def _rows(
         self, kind: str, clique: GaussianClique, sites: list[int], cells: Any, height: int
@@ -131,7 +146,8 @@ class Sends:
         lead, view = (1, *clique.shape), rows_family(self._naming, clique.modes, cells)
         matrix = Spec((*lead, height, len(cells) + 1))
         like = Rows(matrix, matrix, Spec((*lead, height), int), Spec((*lead, 1)))  # type: ignore[arg-type]
-        return Edge(f"{kind}({self._names([*sites, *clique.modes])})", like, self.dims, view=view)
+        name = self._unique(f"{kind}({self._names([*sites, *clique.modes])})")
+        return Edge(name, like, self.dims, view=view)
 
     def _conditional(self, clique: GaussianClique) -> Edge:
         lead, n, m = (1, *clique.shape), clique.count, len(clique.cells) - clique.count
@@ -143,9 +159,8 @@ class Sends:
         lead, n = (1, *clique.shape), len(clique.cells)
         like = Spec(lead), Moments(Spec((*lead, n)), Spec((*lead, n, n)), Spec((*lead, n, n)))
         view = belief_family(self._naming, clique.modes, clique.cells)
-        return Edge(
-            f"belief({self._names(clique.own + clique.shared)})", like, self.dims, view=view
-        )
+        name = self._unique(f"belief({self._names(clique.own + clique.shared)})")
+        return Edge(name, like, self.dims, view=view)
 
     def _eliminate(self, clique: GaussianClique) -> Send:
         return Send(
@@ -153,9 +168,10 @@ class Sends:
             functools.partial(rows.eliminate, clique.count, clique.links),
             [self.own[clique], *(self.messages[child] for child in clique.children)],
             (self.messages[clique], self.conditionals[clique]),
+            pass_name="inward",
         )
 
-    def _contract(self, each: Contraction) -> Send:
+    def _contract(self, each: Contraction, pass_name: str) -> Send:
         tree = self.plan.tree
         out, a, b = (tree.scopes[table] for table in each)
         label = f"{self.tables[each.a].name} * {self.tables[each.b].name}"
@@ -165,7 +181,9 @@ class Sends:
         source = next((origin for origin in origins if not isinstance(origin, str)), None)
         inputs = [self.tables[each.a], self.tables[each.b]]
         rule = self.plan.tables.rule(each, self.by_max)
-        return Send(label, rule, inputs, self.tables[each.out], source=source)
+        leaves = [self.plan.leaves.instance(table) for table in each[1:] if table < tree.one]
+        (output := self.tables[each.out]).view.instances += filter(None, leaves)
+        return Send(label, rule, inputs, output, source=source, pass_name=pass_name)
 
     def _spread(
         self, clique: GaussianClique, above: tuple[GaussianClique, rows.Embedding] | None
@@ -177,7 +195,7 @@ class Sends:
             answer = self.plan.answer_of[self.plan.root_leaves[clique]]
             inputs.append(self.tables[self.plan.tree.answers[answer]])
         rule = functools.partial(_spread, above[1] if above else None)
-        return Send("spread back", rule, inputs, self.moments[clique])
+        return Send("spread back", rule, inputs, self.moments[clique], pass_name="outward")
 
 
 def _weights(message: Rows) -> np.ndarray:

@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine.program import Edge
-from factorgraph.engine.tree import Spec
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import inner_iterations, warn_unconverged
 from factorgraph.layout.flat.answers import by_variable
 from factorgraph.results.explanation import Explanation
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.loopy import decoding
-from factorgraph.schedules.loopy.blocks import ENTRY, ITERATION, PROBLEM
+from factorgraph.schedules.loopy.blocks import ITERATION
 from factorgraph.schedules.loopy.factor_groups import SiteData
+from factorgraph.schedules.loopy.families import ENTRY, ORIGIN, PROBLEM
 from factorgraph.schedules.loopy.gaussians import Equations, Linear, Real
 from factorgraph.schedules.loopy.matching import Projected
 from factorgraph.schedules.loopy.orders import Order
@@ -38,8 +37,6 @@ WIDE, FEW_VISITS = 16, 1000
 FAR = 1e5
 #: How many standard deviations off a run starts, to see whether it forgets its start.
 DISTANT_START = 1e5
-#: Where a workspace keeps `SiteData.origin`. No send reads it.
-ORIGIN = Edge("origin", Spec(), (PROBLEM, ENTRY))
 
 
 class LoopyBinding(Binding):

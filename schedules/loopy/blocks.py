@@ -1,4 +1,4 @@
-"""A rule group cut into blocks of factors, one to a vector lane, and the three sends of a block."""
+"""A rule group cut into blocks of factors, one to a vector lane, and the sends of a block."""
 
 import functools
 
@@ -8,14 +8,22 @@ from factorgraph.engine import tree
 from factorgraph.engine.program import Access, Edge, Position, Send
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.families import scalar
-from factorgraph.schedules.loopy.families import BlockFamily, Messages
+from factorgraph.layout.flat.names import FactorNames
+from factorgraph.schedules.loopy import naming
+from factorgraph.schedules.loopy.families import (
+    ENTRY,
+    PROBLEM,
+    BeliefsFamily,
+    BlockFamily,
+    ChangeFamily,
+    Messages,
+)
 from factorgraph.schedules.loopy.matching import Projected
 from factorgraph.schedules.loopy.network import RuleGroup
 from factorgraph.schedules.loopy.rules import Rule, cavity
 from factorgraph.schedules.loopy.tables import Discrete
 
-#: The dimensions of the problems in a batch, of the iterations and of the array of beliefs.
-PROBLEM, ITERATION, ENTRY = "problem", "iteration", "entry"
+ITERATION = "iteration"
 #: Flooding takes factors this many at a time, if there are enough of them and they are small.
 LANES, FEWEST_FACTORS, MOST_WORK = 16, 24, 4096
 #: By this iteration, a change within the resolution of a factor's quadrature counts as none.
@@ -25,12 +33,12 @@ JITTER_ITERATIONS = 250
 class SharedEdges:
     """The edges that all rule groups share. `batch` is ``(PROBLEM,)``, or empty."""
 
-    def __init__(self, batch: tuple[str, ...]) -> None:
-        self.batch = batch
-        self.beliefs = Edge("beliefs", Spec(), (*batch, ENTRY))
+    def __init__(self, batch: tuple[str, ...], names: FactorNames) -> None:
+        self.batch, self.names = batch, names
+        self.beliefs = Edge("products of messages", Spec(), (*batch, ENTRY))
         #: The largest change in a message in this iteration, and how many could not be sent.
         self.change = Edge(
-            "largest change", Spec(), batch, fill=0.0, view=scalar("change", np.asarray)
+            "largest change so far", Spec(), batch, fill=0.0, view=scalar("change", np.asarray)
         )
         self.skipped = Edge("skipped", Spec((), int), batch, fill=0)
         #: A factor cannot send while a negative precision makes its cavity improper. `stalled` says
@@ -72,15 +80,19 @@ class Blocks:
         self.count = -(-rule_group.count // lanes) + spare
         places = np.arange(self.count * lanes).reshape(-1, lanes)
         self._factors = np.minimum(places, rule_group.count - 1)
-        shape, view = (rule_group.rule.width, lanes), BlockFamily(rule_group)
+        shape, about = (rule_group.rule.width, lanes), (rule_group, shared.names, name)
+        view, (factors, variables) = BlockFamily(*about, to_variable=True), naming.ends(rule_group)
         self.factors = Edge("factors", Spec((lanes,), int), (name,))
         self.entries = Edge("entries", Spec(shape, int), (name,))
         self.held = Edge(f"messages of {rule_group}", Spec(shape), (*shared.batch, name), fill=0.0)
-        self.cavities = Edge(f"variables -> {rule_group}", view=view)
+        self.cavities = Edge(
+            f"{variables} -> {factors}", view=BlockFamily(*about, to_variable=False)
+        )
         like = Messages(Spec(shape), Spec((lanes,), int)) if together else None
-        self.proposed = Edge(f"{rule_group} -> variables", like, (name,) * together, view=view)
-        self.change = Edge("change")
-        self.damped = Edge(f"damped {rule_group} -> variables", view=view)
+        self.proposed = Edge(f"{factors} -> {variables}", like, (name,) * together, view=view)
+        self.change = Edge("change", view=ChangeFamily(*about, to_variable=True))
+        self.beliefs = Edge("beliefs", view=BeliefsFamily(*about, to_variable=True))
+        self.damped = Edge(f"damped {factors} -> {variables}", view=view)
         self.log_mass = Edge(
             f"log mass of {rule_group}", Spec((lanes,)), (*shared.batch, name), fill=np.nan
         )
@@ -108,8 +120,11 @@ class Blocks:
         """Write `messages` into the array of `held`."""
         held[...] = self._laid_out(messages.swapaxes(0, 1), 1).reshape(held.shape)
 
-    def propose(self, block: Position | None = None) -> list[Send]:
-        """Return the sends that compute the messages of a block, by default the loop's own."""
+    def propose(self, block: Position | None = None, trial: bool = False) -> list[Send]:
+        """Return the sends that compute the messages of a block, by default the loop's own.
+
+        In a `trial` they are only measured, and never reach the beliefs.
+        """
         shared, rule, at = self.shared, self.rule_group.rule, self._at(block)
         source = self.rule_group.groups[0].origin(0)
         beliefs = shared.beliefs.at({ENTRY: at(self.entries)})
@@ -120,6 +135,7 @@ class Blocks:
                 _cavities,
                 [beliefs, at(self.held), at(self.factors)],
                 self.cavities,
+                bookkeeping=trial,
             ),
             Send(
                 rule.label,
@@ -127,6 +143,7 @@ class Blocks:
                 [*reads, shared.iterations, shared.restricted, shared.change, shared.skipped],
                 (self.proposed, self.change, shared.change, shared.skipped),
                 source=source,
+                bookkeeping=trial,
             ),
         ]
 
@@ -140,18 +157,26 @@ class Blocks:
             [beliefs, at(self.held), tree.apply(at, self.numbers)],
             self.log_mass,
             source=self.rule_group.groups[0].origin(0),
+            bookkeeping=True,
         )
 
-    def absorb(self, damping: Edge, block: Position | None = None) -> Send:
-        """Return the send that moves a block's messages, and the beliefs, as proposed."""
+    def absorb(self, damping: Edge, block: Position | None = None) -> list[Send]:
+        """Return the sends that move a block's messages, and the beliefs, as proposed."""
         at = self._at(block)
-        return Send(
-            "damp, and multiply into the beliefs",
-            _absorb,
-            [self.proposed, at(self.held), damping],
-            (self.damped, at(self.held), self.shared.beliefs.at({ENTRY: at(self.entries)})),
-            add=True,
-        )
+        beliefs = self.shared.beliefs.at({ENTRY: at(self.entries)})
+        reads = [beliefs, at(self.entries), at(self.factors)]
+        return [
+            Send(
+                "damp, and add the change",
+                _absorb,
+                [self.proposed, at(self.held), damping],
+                (self.damped, at(self.held), beliefs),
+                add=True,
+                bookkeeping=True,
+            ),
+            # Nothing reads this, so compiled code leaves it out.
+            Send("multiply into the beliefs", self.beliefs.view.gather, reads, self.beliefs),
+        ]
 
     def _at(self, block: Position | None) -> "functools.partial[Access]":
         return functools.partial(Edge.at, positions={} if block is None else {self.dim: block})
@@ -200,7 +225,7 @@ def _propose(
         change = np.where(change < overlooked, 0.0, change)
     return (
         Messages(np.where(sent, values, held), cavities.factors),
-        change,
+        Messages(change, cavities.factors),
         np.maximum(largest, change.max()),
         skipped + (used & (~sent | provisional)).sum(),
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from factorgraph import memory
 from factorgraph.data.problem import Problem
+from factorgraph.indexes.axes import Axes
 from factorgraph.layout.flat import Sites
 from factorgraph.layout.flat.groups import alike
 from factorgraph.schedules.loopy.rules import Port
@@ -122,6 +123,10 @@ class Clusters:
         present = (row < n) & ((column < n) | (column == port.size))
         return np.where(present, self.start[clusters] + own, self.one)
 
+    def unpadded(self, cluster: int, port: Port) -> np.ndarray:
+        """Return which entries of a message on a port, which may be larger, are a cluster's own."""
+        return np.flatnonzero(self.entries(np.array([cluster]), port) < self.one)
+
     def components(self, clusters: np.ndarray, port: Port) -> np.ndarray:
         """Return a place in an array like the beliefs' for each real, (reals, clusters)."""
         return np.minimum(self.start[clusters] + np.arange(port.size)[:, None], self.one - 1)
@@ -130,11 +135,14 @@ class Clusters:
         """Return the state of a discrete site in some states of its cluster."""
         return codes // self.place[site] % self.sites.size[site]
 
-    def name(self, cluster: int) -> str:
+    def members(self, cluster: int) -> list[int]:
+        """Return a cluster's sites."""
+        leader = int(self.leaders[cluster])
+        return np.flatnonzero(self.of == cluster).tolist() if self.joined[leader] else [leader]
+
+    def name(self, cluster: int, axes: Axes | None = None) -> str:
         """Return a cluster as a user would write its sites."""
-        leader = self.leaders[cluster]
-        members = np.flatnonzero(self.of == cluster) if self.joined[leader] else [leader]
-        return ", ".join(self.sites.name(int(site)) for site in members)
+        return ", ".join(self.sites.name(site, axes) for site in self.members(cluster))
 
 
 def known_sites(

@@ -8,6 +8,8 @@ import numpy as np
 from factorgraph.engine.program import Edge, Index, Program, Repeat, Scan, Send, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, Tree
+from factorgraph.families import Arrays, Route
+from factorgraph.layout.flat import Flat
 from factorgraph.schedules.loopy.blocks import ITERATION, Blocks, SharedEdges
 from factorgraph.schedules.loopy.factor_groups import SiteData
 from factorgraph.schedules.loopy.network import Network
@@ -30,7 +32,8 @@ class Order:
     spare: ClassVar[bool] = False
 
     def __init__(self, network: Network, data: SiteData, batch: tuple[str, ...]) -> None:
-        self.network, self.shared = network, (shared := SharedEdges(batch))
+        shared = SharedEdges(batch, Flat.of(data.problem).names)
+        self.network, self.shared = network, shared
         names = [f"block_{i + 1}" for i in range(len(network.changing))]
         self.blocks = [
             Blocks(rule_group, name, shared, rule_group.numbers(data), self.together, self.spare)
@@ -43,6 +46,7 @@ class Order:
             _begin,
             [Index(ITERATION), shared.skipped, shared.stalled, shared.restricted],
             (shared.change, shared.skipped, shared.iterations, shared.stalled, shared.restricted),
+            bookkeeping=True,
         )
         body = [begin, *self.iteration()] if self.blocks else []
         self.loop = Repeat(ITERATION, body, until=shared.settled)
@@ -60,7 +64,8 @@ class Order:
         """Return the send that decides whether this iteration is the last."""
         shared = self.shared
         reads = [shared.change, shared.tol, shared.skipped, shared.restricted]
-        return Send("compare with tol", _settled, reads, shared.settled)
+        largest = Edge("largest change", view=_Progress())
+        return Send("compare with tol", _settled, reads, (largest, shared.settled))
 
 
 class Flooding(Order):
@@ -72,7 +77,7 @@ class Flooding(Order):
         """Propose all messages, then absorb them."""
         return [
             *(Scan(blocks.dim, blocks.propose()) for blocks in self.blocks),
-            *(Scan(blocks.dim, [blocks.absorb(self.shared.damping)]) for blocks in self.blocks),
+            *(Scan(blocks.dim, blocks.absorb(self.shared.damping)) for blocks in self.blocks),
             self.judge(),
         ]
 
@@ -83,16 +88,28 @@ class Sequential(Order):
     def iteration(self) -> list[Step]:
         """Sweep each rule group in this iteration's direction."""
         backward, damping = Edge("backward"), Edge("damping")
+        reads = [Index(ITERATION), self.shared.damping]
         steps: list[Step] = [
-            Send("turn round", _turn, [Index(ITERATION), self.shared.damping], (backward, damping))
+            Send("turn round", _turn, reads, (backward, damping), bookkeeping=True)
         ]
         self.sizes["direction"] = 2
         for blocks in self.blocks:
             sweeps = Edge("sweeps", Spec((), int), ("direction", blocks.dim))
             self.given[sweeps] = np.stack([places := np.arange(blocks.count), places[::-1]])
             block = sweeps.at(direction=backward.at())
-            steps.append(Scan(blocks.dim, [*blocks.propose(block), blocks.absorb(damping, block)]))
+            steps.append(Scan(blocks.dim, [*blocks.propose(block), *blocks.absorb(damping, block)]))
         return [*steps, self.judge()]
+
+
+class _Progress(Arrays):
+    """The largest change that an iteration has proposed for any message."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda change: {"change": np.asarray(change)})
+
+    def route(self, message: Array) -> Route:
+        """Return no link, since the number is about them all."""
+        return Route((), ["every message"], ["largest change"])
 
 
 def _begin(iteration: Array, skipped: Array, stalled: Array, restricted: Array) -> Tree:
@@ -101,8 +118,8 @@ def _begin(iteration: Array, skipped: Array, stalled: Array, restricted: Array) 
     return 0.0, 0, iteration + 1, stalled & ~due, restricted
 
 
-def _settled(change: Array, tol: Array, skipped: Array, restricted: Array) -> Array:
-    return (change < tol) & ((skipped == 0) | (restricted == 1))
+def _settled(change: Array, tol: Array, skipped: Array, restricted: Array) -> Tree:
+    return change, (change < tol) & ((skipped == 0) | (restricted == 1))
 
 
 def _turn(iteration: Array, damping: Array) -> Tree:

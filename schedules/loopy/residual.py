@@ -4,6 +4,7 @@ The queue is a square of urgencies with the largest of each row beside it, so th
 urgent cluster reads two rows.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,9 +13,11 @@ from factorgraph.engine.program import Edge, Index, Position, Repeat, Scan, Send
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.families import scalar
 from factorgraph.schedules.loopy.blocks import Blocks
+from factorgraph.schedules.loopy.families import Messages
 from factorgraph.schedules.loopy.orders import Order
 
 CLUSTER, ROW, TURN = "cluster", "row", "turn"
+_queueing = functools.partial(Send, bookkeeping=True)
 
 
 class ResidualOrder(Order):
@@ -37,20 +40,22 @@ class ResidualOrder(Order):
         tops, urgency = self._tops.at({ROW: rows.at()}), self._urgency.at({CLUSTER: members.at()})
         raised = {blocks: self._raiser(blocks) for blocks in self.blocks}
         turn = [
-            Send("find the most urgent row", _most_urgent_row, [tops], (row, members)),
-            Send(
+            _queueing("find the most urgent row", _most_urgent_row, [tops], (row, members)),
+            _queueing(
                 "take its most urgent cluster",
                 _most_urgent,
                 [urgency, members],
                 (self._chosen, urgency, self._tops.at({ROW: row.at()})),
             ),
             *(self._neighbours(blocks, raised[blocks]) for blocks in self.blocks),
-            Send("look for more to do", _done, [tops, self.shared.tol, self._spent, budget], done),
+            _queueing(
+                "look for more to do", _done, [tops, self.shared.tol, self._spent, budget], done
+            ),
         ]
         return [
-            *(Scan(b.dim, [*b.propose(), raised[b](None)]) for b in self.blocks),
+            *(Scan(b.dim, [*b.propose(trial=True), raised[b](None)]) for b in self.blocks),
             self.judge(),
-            Send("count the updates", lambda: 0, [], self._spent),
+            _queueing("count the updates", lambda: 0, [], self._spent),
             Repeat(TURN, turn, until=done),
         ]
 
@@ -68,7 +73,7 @@ class ResidualOrder(Order):
             at = {} if block is None else {blocks.dim: block}
             queue = (self._urgency.at({CLUSTER: own.at(at)}), self._tops.at({ROW: rows.at(at)}))
             reads = [blocks.change, own.at(at), rows.at(at), *queue]
-            return Send("note the changes", _raised, reads, queue)
+            return _queueing("note the changes", _raised, reads, queue)
 
         return raised
 
@@ -89,14 +94,14 @@ class ResidualOrder(Order):
         place, last = Edge("link", view=scalar("link", np.asarray)), Edge("the last")
         block = links.at({link: place.at()})
         body = [
-            Send(
+            _queueing(
                 "go to the next factor",
                 lambda span, i, spent: (span[0] + i, span[0] + i + 1 >= span[1], spent + 1),
                 [spans.at({CLUSTER: self._chosen.at()}), Index(dim), self._spent],
                 (place, last, self._spent),
             ),
             *blocks.propose(block),
-            blocks.absorb(self.shared.damping, block),
+            *blocks.absorb(self.shared.damping, block),
             raised(block),
         ]
         return Repeat(dim, body, until=last)
@@ -113,9 +118,9 @@ def _most_urgent(urgency: Array, members: Array) -> Tree:
     return members[best], rest, rest.max()
 
 
-def _raised(change: Array, clusters: Array, rows: Array, urgency: Array, tops: Array) -> Tree:
+def _raised(change: Messages, clusters: Array, rows: Array, urgency: Array, tops: Array) -> Tree:
     def largest(places: Array) -> Array:
-        return np.where(places[:, None] == places, change, 0.0).max(0)
+        return np.where(places[:, None] == places, change.values, 0.0).max(0)
 
     return np.maximum(urgency, largest(clusters)), np.maximum(tops, largest(rows))
 

@@ -10,6 +10,7 @@ from factorgraph.data.problem import Problem
 from factorgraph.expressions import Affine, Coefficient
 from factorgraph.factor import PLACEMENT, Factor
 from factorgraph.layout.flat.groups import Group, Member
+from factorgraph.layout.flat.names import FactorNames
 from factorgraph.layout.flat.sites import Sites
 from factorgraph.template import Template
 from factorgraph.variables import Ref
@@ -29,6 +30,7 @@ class Flat:
                 member = Member(factor, span, [a for a in atoms if isinstance(a, Coefficient)])
                 alike.setdefault(_signature(factor, atoms), []).append((member, refs))
         self.groups = [part for each in alike.values() for part in self._group(each).distinct()]
+        self.names = FactorNames(self.groups)
 
     @classmethod
     def of(cls, problem: Problem) -> "Flat":

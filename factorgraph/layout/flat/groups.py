@@ -16,7 +16,7 @@ from factorgraph.factor import Factor
 from factorgraph.layout.flat.sites import Sites, Span
 from factorgraph.messages.gaussian import total
 from factorgraph.ports import log_weights, one_of, port_values
-from factorgraph.variables import Ref
+from factorgraph.variables import TIME, Ref
 
 
 class Member(NamedTuple):
@@ -91,9 +91,33 @@ class Group:
         """The columns of the factor's `scheduling` variables."""
         return sorted({column for ref in self.factor.scheduling for column in self.columns[ref]})
 
+    @property
+    def origins(self) -> list[Factor]:
+        """The factors, as they were added, that the instances come from."""
+        used = np.unique(np.searchsorted(self._ends, self._rows, "right"))
+        return [self.members[which].factor for which in used]
+
     def origin(self, instance: int) -> Factor:
         """Return the factor, as it was added, that an instance comes from."""
-        return self.members[np.searchsorted(self._ends, self._rows[instance], "right")].factor
+        return self._source(instance)[0].factor
+
+    def identity(self, instance: int) -> tuple[Factor, int]:
+        """Return an instance's factor and its number there, which hold in any part of a group."""
+        member, number = self._source(instance)
+        return member.factor, number
+
+    def place(self, instance: int) -> dict[str, int]:
+        """Return an instance's position along each dimension that its factor is repeated over."""
+        (_, span, _), number = self._source(instance)
+        places = zip(span.dims, np.unravel_index(number, span.shape), strict=True)
+        return {dim: int(i) + span.start * (dim == TIME) for dim, i in places}
+
+    def instances(self, member: int) -> np.ndarray:
+        """Return the instances that come from one of the `members`."""
+        end = self._ends[member]
+        return np.flatnonzero(
+            (end - self.members[member].span.size <= self._rows) & (self._rows < end)
+        )
 
     def take(self, instances: np.ndarray) -> "Group":
         """Return the group of some of the instances."""
@@ -198,6 +222,12 @@ class Group:
     @functools.cached_property
     def _coefficients(self) -> frozenset[Coefficient]:
         return frozenset(which for member in self.members for which in member.coefficients)
+
+    def _source(self, instance: int) -> tuple[Member, int]:
+        row = self._rows[instance]
+        which = np.searchsorted(self._ends, row, "right")
+        member = self.members[which]
+        return member, int(row - self._ends[which] + member.span.size)
 
     def _parts(self, keys: np.ndarray) -> list["Group"]:
         parts = alike(keys)

@@ -11,6 +11,7 @@ from factorgraph import memory
 from factorgraph.data.problem import Problem
 from factorgraph.data.series import MISSING
 from factorgraph.data.unread import unread
+from factorgraph.indexes.axes import Axes
 from factorgraph.results.beliefs import Axis
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, Variable, written
@@ -136,13 +137,20 @@ class Sites:
         """Return the variable that a site belongs to."""
         return self.variables[self.owner[site]]
 
-    def name(self, site: int) -> str:
-        """Return a site as a user would write it."""
+    def place(self, site: int) -> dict[str, int]:
+        """Return a site's position along each of its variable's dimensions."""
         variable = self.variable(site)
         place = np.unravel_index(site - self.first[variable.name], self.shape(variable))
-        at = dict(zip(variable.over, map(int, place), strict=True))
+        return dict(zip(variable.over, map(int, place), strict=True))
+
+    def name(self, site: int, axes: Axes | None = None) -> str:
+        """Return a site as a user would write it, with any labels that its plates have."""
+        at, labels = self.place(site), axes.coords if axes else {}
         step = at.pop(TIME, None)
-        return written(variable.name, list(at.values()), 0, step)
+        members = [
+            labels[d][i] if d in labels and labels[d].is_unique else i for d, i in at.items()
+        ]
+        return written(self.variable(site).name, members, 0, step)
 
     def span(self, refs: Sequence[Ref], dims: Sequence[str], entries: Mapping[str, int]) -> Span:
         """Return where, along `dims`, all of some references exist."""

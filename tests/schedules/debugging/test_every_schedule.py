@@ -133,6 +133,8 @@ def test_stepping_rewinding_and_leaping_agree_with_the_compiled_run(case, monkey
     run = start(*arguments, compiled=False)
     steps = list(run)
     assert all(step.edge in repr(step) for step in {each.rule: each for each in steps}.values())
+    assert run.done
+    assert not any(step.bookkeeping for step in steps)
     addresses = [step.sent.address for step in steps]
     assert [run.back().sent.address for _ in steps[1:]] == addresses[-2::-1]
     assert run.back() is None
@@ -152,6 +154,21 @@ def test_stepping_rewinding_and_leaping_agree_with_the_compiled_run(case, monkey
     same(leaping.back(min(3, at)), steps[at - min(3, at)])
     same_beliefs(leaping.finish(), result)
     assert leaping.done
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_step_has_a_title_of_its_own_that_names_its_ends(case):
+    run = (fg.start_plan if "plan" in case else fg.start)(*CASES[case](), compiled=False)
+    run.bookkeeping = True
+    steps = list(run)
+    assert len({step.title for step in steps}) == len(steps)
+    for step in steps:
+        assert step.sender
+        assert step.receiver
+        assert all(
+            x in step.title for x in (step.sender, step.receiver, step.pass_name, step.where)
+        )
+        assert all(link.variable in run.problem.template.variables for link in step.links)
 
 
 @pytest.mark.parametrize("case", ["variational", "gaussian tree", "plan"])

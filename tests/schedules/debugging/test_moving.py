@@ -58,12 +58,12 @@ def test_until_stops_at_each_visit_and_back_returns_to_one():
 def test_slices_and_sweeps_go_both_ways():
     run = fg.start(CART, {"y": readings(9)})
     assert [run.step("slice").position["time"] for _ in range(3)] == [0, 1, 2]
-    assert run.back("slice").title == "forward(x) <- pass forward, at time 1"
-    assert run.step("sweep").title == "forward(x) <- pass forward, at time 8"
+    assert run.back("slice").title == "x -> x at the next step: pass forward (forward, time 1)"
+    assert run.step("sweep").title == "x -> x at the next step: pass forward (forward, time 8)"
     assert run.step("sweep").position == {"time": 0}
     assert run.done
     assert run.step() is None
-    assert run.back("sweep").title == "forward(x) <- pass forward, at time 8"
+    assert run.back("sweep").title == "x -> x at the next step: pass forward (forward, time 8)"
     assert run.back("sweep") is None
 
 

@@ -3,16 +3,18 @@
     python benchmarks/fuzz_compiler.py [programs] [first seed]
 
 Every value of every program is compared, with the audit of compiled calls left out. A program may
-be refused, and a call may be marked as in doubt: either sends a real run to NumPy. None may differ.
+be refused, and a call may be marked as in doubt: a real run then calls it back. None may differ.
 """
 
 import collections
 import os
 import sys
 import tempfile
+import warnings
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 import scipy.special
 
 from factorgraph.engine import auditing, tree
@@ -27,13 +29,28 @@ UNARY = """
     np.isnan np.isinf np.isfinite np.logical_not np.invert np.ravel np.squeeze np.transpose np.copy
     np.atleast_1d np.zeros_like np.ones_like np.cumsum np.diag np.trace np.diagonal sp.gammaln
     sp.digamma sp.erf sp.erfc sp.expit sp.ndtr np.emath.sqrt np.linalg.trace np.linalg.diagonal
+    np.round np.trunc np.degrees np.radians np.exp2 np.arccosh np.sinc np.nan_to_num np.signbit
+    np.cumprod np.diff np.unwrap np.trapezoid np.sort np.median np.ptp np.nansum np.count_nonzero
+    np.flip np.fliplr np.triu np.tril np.atleast_2d np.diagflat np.array np.asarray np.linalg.norm
+    sp.softmax sp.log_softmax sp.logsumexp sp.logit sp.log_expit la.toeplitz la.norm
 """.split()  # noqa: SIM905
 BINARY = """
     np.maximum np.minimum np.arctan2 np.hypot np.logaddexp np.float_power np.logical_and
     np.logical_or np.logical_xor np.dot np.outer np.vecdot np.matvec np.vecmat sp.xlogy
+    np.fmax np.fmin np.fmod np.copysign np.heaviside np.isclose np.append np.kron np.inner np.vdot
+    np.convolve np.polyval np.add.outer np.linalg.cross np.linspace la.block_diag min max
 """.split()  # noqa: SIM905
+SQUARE = """
+    np.linalg.inv(q) np.linalg.det(q) np.linalg.slogdet(q)[0] np.linalg.slogdet(q)[1] la.expm(q/4)
+    np.linalg.solve(q,y) la.solve(q,m.T) np.linalg.cholesky(q@q.T+np.eye(3)) np.linalg.cholesky(q)
+    np.linalg.matrix_power(q,3) np.linalg.matrix_power(q,-2) la.solve_triangular(q,y,lower=True)
+    np.linalg.inv(la.block_diag(q,2.0)) np.linalg.det(la.block_diag(s,q)) np.linalg.norm(q,1)
+    np.linalg.norm(q,np.inf,axis=0) la.cho_solve((q,False),y) np.einsum('ii,i',q,y)
+""".split()  # noqa: SIM905
+JOINS = "np.hstack np.vstack np.column_stack np.dstack np.block np.array".split()  # noqa: SIM905
+SUBSCRIPTS = ["i,i", "ij,j", "i,j->ji", "...i,...i->...", "ij,kj", "...,...", "ij,ij->j"]
 OPERATORS = "+ - * / // % ** @ < <= > >= == != & | ^".split()  # noqa: SIM905
-FOLDS = "sum prod max min any all mean argmax argmin".split()  # noqa: SIM905
+FOLDS = "sum prod max min any all mean argmax argmin var std".split()  # noqa: SIM905
 NUMBERS = ["0", "1", "-1", "2", "3", "0.5", "-2.5", "0.1", "2.0", "True", "np.nan", "np.inf"]
 NUMBERS += ["np.float32(0.1)", "np.int8(100)", "np.uint64(3)", "np.arange(3)", "np.eye(3) / 3"]
 TYPES = ["float", "int", "bool", "np.float32", "np.int8", "np.uint8", "np.int32"]
@@ -71,11 +88,37 @@ FORMS = [
     "v = {a} if isinstance({a}, np.ndarray) else {b}",
     "v = {a} if np.isscalar({a}) else {b}",
     "try: v = {a} * float({b}.sum())\nexcept Exception: v = {a}",
+    "q = np.array([y, *m]) + np.diag(x); v = {square}",
+    "v = {join}([{a}, {b}])",
+    "v = np.r_[{a}, {number}, {b}]",
+    "v = np.c_[{a}, {b}]",
+    "v = np.einsum('{subscripts}', {a}, {b})",
+    "v = np.tensordot({a}, {b}, 1)",
+    "v = np.roll({a}, 1, axis={axis})",
+    "v = np.tile({a}, 2)",
+    "v = np.array_split({a}, 2)[1]",
+    "v = np.pad({a}, 1)",
+    "v = np.interp({a}, [-2.0, 0.0, 0.5, 3.0], [1.0, -1.0, 4.0, 2.0])",
+    "v = np.array([{a}.max(), {number}], dtype={type})",
+    "v = np.asarray({a}, float)",
+    "v = np.zeros((2, 3)); v[{key}] = {any}",
+    "v = np.eye(3); w = v.T[{key}]; w {update} {a}",
+    "v = {a}; v[{key}] = {any}",
+    "v = {a}.reshape(-1); v[{key}] = {any}",
+    "v = {a}.T; v[{key}] {update} {any}",
+    "v = {a}; v[{b}] = {any}",
+    "v = {a}.copy(); v[v > {number}] = {any}",
+    "v = x[p].sum()",
+    "v = {a} * 1.0 if {b}.max() > {number} else -1.0 * {a}",
+    "v = {a}.max() > 0 and {b}.min() < 1 or s > 2",
+    "v = [0.5, s, 2.0][i]",
+    "v = {a}\nif {b}.sum() > 4: raise ValueError",
 ]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, 8.0, 1e3, -720.0, 1e-300, np.inf, -np.inf, np.nan]
 INPUTS = {"x": (3,), "y": (3,), "m": (2, 3), "s": (), "k": (3,), "i": (), "p": (3,)}
 #: How many sets of inputs each program is run on.
 TRIALS = 6
+MODULES = {"np": np, "sp": scipy.special, "la": scipy.linalg}
 
 
 class Case(NamedTuple):
@@ -112,6 +155,7 @@ def generate(seed, length=8):
         parts |= {"unary": pick(UNARY), "binary": pick(BINARY), "operator": pick(OPERATORS)}
         parts |= {"fold": pick(FOLDS), "axis": pick([0, -1, None]), "type": pick(TYPES)}
         parts |= {"side": pick(["left", "right"]), "update": pick(["+=", "-=", "*=", "/=", "|="])}
+        parts |= {"square": pick(SQUARE), "join": pick(JOINS), "subscripts": pick(SUBSCRIPTS)}
         line = pick(FORMS).format(**parts) + f"\nv{len(lines)} = v"
         case = _case([*lines, line], [*names, f"v{len(lines)}"], given)
         result = plainly(case, given[0])
@@ -126,7 +170,7 @@ def generate(seed, length=8):
 
 def _case(lines, names, given):
     body = "\n".join([*lines, f"return {', '.join(names)}"]).replace("\n", "\n    ")
-    source, scope = f"def f({', '.join(INPUTS)}):\n    {body}\n", {"np": np, "sp": scipy.special}
+    source, scope = f"def f({', '.join(INPUTS)}):\n    {body}\n", dict(MODULES)
     exec(source, scope)
     return Case(source, scope["f"], given)
 
@@ -134,7 +178,7 @@ def _case(lines, names, given):
 def plainly(case, given):
     """Return what NumPy gives, or None if it raises."""
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return case.function(*(x.copy() for x in given))
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
         return None
@@ -150,20 +194,21 @@ def _traces(case):
     from factorgraph.engine.recording import Recording
 
     try:
-        Recording(_runner(case)[0].program)
+        with warnings.catch_warnings(action="ignore"):
+            sites = Recording(_runner(case)[0].program).sites
     except TraceError:
         return False
-    return True
+    return not any(site.called_back for site in sites)
 
 
 def outcomes(case):
     """Yield "agrees", "refused", "in doubt" or a description of the difference, for each input."""
     runner, edges, out = _runner(case)
-    try:
-        kernel = runner.kernel()
-    except TraceError:
+    if not _traces(case):
         yield "refused"
         return
+    with warnings.catch_warnings(action="ignore"):
+        kernel = runner.kernel()
     for given in case.inputs:
         workspace = runner.workspace({}, dict(zip(edges, given, strict=True)))
         call = kernel.prepare(workspace)
@@ -199,7 +244,7 @@ def _sensitive(case, given, i, wanted):
         v *= 1 + 1e-15 * rng.integers(-4, 5, np.shape(v))
         return v
 
-    scope = {"np": np, "sp": scipy.special, "jolt": jolt}
+    scope = MODULES | {"jolt": jolt}
     exec(case.source.replace(" = v\n", " = jolt(v)\n"), scope)
     moved = [plainly(case._replace(function=scope["f"]), given) for _ in range(20)]
     return any(

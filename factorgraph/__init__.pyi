@@ -9,6 +9,7 @@ from .errors import GraphError as GraphError
 from .errors import ImpossibleEvidenceError as ImpossibleEvidenceError
 from .errors import ImproperError as ImproperError
 from .errors import MissingRuleError as MissingRuleError
+from .errors import PerformanceWarning as PerformanceWarning
 from .errors import ScheduleError as ScheduleError
 from .errors import TooLargeError as TooLargeError
 from .errors import UnknownNameError as UnknownNameError

@@ -66,6 +66,10 @@ class ConvergenceWarning(UserWarning):
     """An iteration ended before it met its tolerance, so its result has `converged` False."""
 
 
+class PerformanceWarning(UserWarning):
+    """A user's function cannot be compiled, so the compiled loop calls it back."""
+
+
 _inner = contextvars.ContextVar[list[str] | None]("inner", default=None)
 #: Packages whose frames lie between the user's call and a warning.
 _NOT_THE_USER = ("factorgraph", "functools", "contextlib")

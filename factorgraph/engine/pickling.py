@@ -6,6 +6,7 @@ reference.
 """
 
 import abc
+import builtins
 import collections
 import dis
 import functools
@@ -14,7 +15,7 @@ import operator
 import pickle
 import sys
 import types
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ _INDIRECT = {"getattr", "vars", "globals", "eval", "__dict__", "asdict", "astupl
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _LOGS = (list, set, collections.deque)
 _FLAT = (int, float, np.generic, np.ndarray, types.FunctionType, types.MethodType, property)
+#: How far into lists, tuples and dicts the values of a copy are changed.
+_DEEPEST, _LONGEST = 4, 1000
 
 
 class Pickled(NamedTuple):
@@ -38,9 +41,12 @@ class Pickled(NamedTuple):
         """Tell whether another pickle holds the same."""
         return self.content == other.content and all(map(operator.is_, self.kept, other.kept))
 
-    def load(self) -> Any:
-        """Return a new copy."""
-        kept = self.kept
+    def load(self, change: Callable[[Any], Any] | None = None) -> Any:
+        """Return a new copy, whose code finds ``change(value)`` for each value that it reads.
+
+        The built-in names of the user's functions are then ``change(builtins)``.
+        """
+        kept = self.kept if change is None else [_changing(each, change) for each in self.kept]
 
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
@@ -84,6 +90,12 @@ class Reach:
 def is_toolkits(code: Any) -> bool:
     """Tell whether a function or a class is the toolkit's own."""
     return _package(code) == TOOLKIT
+
+
+def is_library(scope: Mapping[str, Any]) -> bool:
+    """Tell whether some globals are those of the toolkit, NumPy, SciPy or Python itself."""
+    package = str(scope.get("__name__")).partition(".")[0]
+    return package in (TOOLKIT, "numpy", "scipy") or package in sys.stdlib_module_names
 
 
 def _package(code: Any) -> str:
@@ -182,7 +194,9 @@ class _Pickler(pickle.Pickler):
 
     def _function(self, function: types.FunctionType) -> Any:
         code, users = function.__code__, self._users(function)
-        if not users and not function.__closure__:
+        home = sys.modules.get(function.__module__, sys)
+        published = is_library(vars(home)) and vars(home).get(function.__name__) is function
+        if not users and (published or not function.__closure__):
             return self._keep(function)
         read, logged = _mentions(code)
         cells = [
@@ -274,8 +288,13 @@ def _fill(cell: types.CellType, contents: list[Any]) -> None:
         cell.cell_contents = each
 
 
-def _function(original: Any, code: types.CodeType, *cells: types.CellType) -> types.FunctionType:
-    clone = types.FunctionType(code, dict(original.__globals__), original.__name__, None, cells)
+def _function(
+    original: Any, code: types.CodeType, *cells: types.CellType, built_in: Any = None
+) -> types.FunctionType:
+    scope = dict(original.__globals__)
+    if built_in is not None and not is_library(scope):
+        scope["__builtins__"] = built_in
+    clone = types.FunctionType(code, scope, original.__name__, None, cells)
     clone.__qualname__ = original.__qualname__
     vars(clone).update(vars(original))
     return clone
@@ -313,4 +332,31 @@ def _set_class(clone: type, state: tuple[type, Mapping[str, Any]]) -> None:
     original, attributes = state
     for name, value in attributes.items() if clone is not original else ():
         if not isinstance(value, types.MemberDescriptorType):
-            setattr(clone, name, value)
+            # A copy shares the files and handles of its original, and must not close them.
+            setattr(clone, name, _kept_open if name == "__del__" else value)
+
+
+def _kept_open(_: Any) -> None:
+    """Stands for `__del__` in the copy of a class."""
+
+
+def _changing(step: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a step of loading as one that changes the values that it sets."""
+    if step is _function:
+        return functools.partial(_function, built_in=change(builtins))
+    if any(step is setter for setter in (_fill, _set, _set_function, _set_class)):
+        return lambda clone, state: step(clone, _changed(state, change, _DEEPEST))
+    return step
+
+
+def _changed(value: Any, change: Callable[[Any], Any], depth: int) -> Any:
+    of = type(value)
+    if of not in (tuple, list, dict):
+        return change(value)
+    if not depth or len(value) > _LONGEST:
+        return value
+    before = [*(value.values() if of is dict else value)]
+    after = [_changed(item, change, depth - 1) for item in before]
+    if all(map(operator.is_, before, after)):
+        return value
+    return dict(zip(value, after, strict=True)) if of is dict else of(after)

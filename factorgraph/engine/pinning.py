@@ -1,12 +1,17 @@
 """Holding a user's code to what it was at one moment, whatever the user changes afterwards."""
 
+import contextlib
+import copy
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
 from factorgraph.engine.pickling import Reach
 from factorgraph.errors import FactorGraphError, GraphError
+
+#: What a copy of some code finds in place of each value that it reads; see `Pickled.load`.
+Change = Callable[[Any], Any] | None
 
 
 class Pin:
@@ -36,7 +41,15 @@ class Pin:
             return self._reach.roots
         if self not in session.used:
             session.used[self] = self._current()
-        return session.used[self]
+        return session.used[self] if session.copies is None else session.copies.roots(self)
+
+    def duplicate(self, change: Change) -> "Pin":
+        """Return a pin on a new copy of the code."""
+        twin = object.__new__(Pin)
+        vars(twin).update(vars(self), _reach=copy.copy(self._reach), _lock=threading.Lock())
+        twin._reach.roots = twin.originals = self._state.load(change)
+        twin._state = twin._reach.pickled()
+        return twin
 
     def settle(self) -> bool:
         """Accept what the code has done to its own state, and tell whether that was anything."""
@@ -62,6 +75,39 @@ class Pin:
         return type(None), ()  # whoever loads the code pins it again
 
 
+class Copies:
+    """Private copies of pinned code, each made when it is first needed."""
+
+    def __init__(self, change: Change) -> None:
+        self._change = change
+        self._pins: dict[Pin, Pin] = {}
+        self._run: set[Pin] = set()
+        self._spoilt: set[Pin] = set()
+
+    def roots(self, pin: Pin) -> list[Any]:
+        """Return the copies of a pin's roots; if there can be none, the roots themselves."""
+        if pin not in self._pins:
+            try:
+                self._pins[pin] = pin.duplicate(self._change)
+            except Exception:  # in whatever way one of the user's objects refuses
+                self._pins[pin] = pin
+        self._run.add(pin)
+        return self._pins[pin]._reach.roots
+
+    def changed(self) -> bool:
+        """Tell whether the copies have changed their own state since this was last asked."""
+        run, self._run = self._run, set()
+        changed = {pin for pin in run if self._pins[pin].settle()}
+        self._spoilt |= changed
+        return bool(changed)
+
+    def renew(self) -> None:
+        """Drop the copies that have changed."""
+        self.changed()
+        while self._spoilt:
+            del self._pins[self._spoilt.pop()]
+
+
 class Session:
     """A stretch of the toolkit's work, during which only users' functions change their own state.
 
@@ -79,6 +125,20 @@ class Session:
         self.faults, self.hasty, self.stateful = faults, hasty, False
         self._depth = 0
         self.used: dict[Pin, list[Any]] = {}
+        self.copies: Copies | None = None
+        self._made: dict[Change, Copies] = {}
+
+    @contextlib.contextmanager
+    def on_copies(self, change: Change) -> Iterator[Copies]:
+        """Have pins give private copies of their code, whose changes of state are then dropped."""
+        copies = self._made.setdefault(change, Copies(change))
+        outer, self.copies = self.copies, copies
+        try:
+            yield copies
+        finally:
+            self.copies = outer
+            if outer is not copies:
+                copies.renew()
 
     @classmethod
     def current(cls) -> "Session":

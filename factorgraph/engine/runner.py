@@ -26,6 +26,8 @@ PATIENCE_SECONDS = 0.02
 LONGEST_COMPILED = 600
 #: The least work that repays starting a thread.
 THREAD_SECONDS = 5e-4
+#: How often a program is compiled again because one of its functions has disagreed.
+MOST_DISAGREEMENTS = 16
 
 
 class Runner:
@@ -41,7 +43,7 @@ class Runner:
         self._nests = [around for step, around in walk(program.steps) if isinstance(step, Send)]
         # A source may say how many ordinary messages one of its own costs in NumPy.
         self._efforts = [getattr(send.source, "effort", 1) for send in program.sends]
-        self._spent = 0.0
+        self._spent, self._disagreements = 0.0, 0
         self._kernel: Kernel | None = None
         self._refusal: str | None = None
         self._lock = threading.Lock()
@@ -68,7 +70,8 @@ class Runner:
 
         `compiled` forces an executor; by default it is chosen by the amount of work.
         """
-        if compiled or (compiled is None and self._repays(workspace)):
+        compiles = compiled or (compiled is None and self._repays(workspace))
+        while compiles:
             start = []
             try:
                 kernel = self._kernel or self.kernel()
@@ -79,23 +82,31 @@ class Runner:
             except TraceError as error:
                 for array, held in start:
                     array[...] = held
-                self.give_up(error, compiled)
+                compiles = self.recover(error, compiled)
         began = time.perf_counter()
         Interpreter(self.program, workspace).run()
         self._spent += time.perf_counter() - began
         return False
 
-    def give_up(self, error: TraceError, compiled: bool | None) -> None:
-        """Keep the program in NumPy, or raise if the caller has insisted on compiled code."""
+    def recover(self, error: TraceError, compiled: bool | None) -> bool:
+        """Tell whether to compile again, with a function that has disagreed now called back.
+
+        Otherwise the program stays in NumPy, which raises if the caller has insisted on compiling.
+        """
         if isinstance(error, DisagreementError):
+            self._disagreements += 1
+            if self._disagreements <= MOST_DISAGREEMENTS and error.mend():
+                self._kernel = None
+                return True
             self.program.untraced[error.send] = error.reason
             self._kernel, self._refusal = None, str(error)
         if compiled:
             raise ScheduleError(f"{error}. Leave out compiled=True.") from error
+        return False
 
     def _run_compiled(self, kernel: "Kernel", workspace: Workspace) -> None:
         call, dim, count = kernel.prepare(workspace), self.independent, 1
-        if dim is not None and not workspace.spans:
+        if dim is not None and not (workspace.spans or kernel.calls_back):
             seconds = min(kernel.pace, 1e-4) * call.iterations
             count = min(sharing.threads(), workspace.sizes[dim], int(seconds / THREAD_SECONDS))
         if dim is None or count < 2:

@@ -1,49 +1,57 @@
 """The NumPy interface of a traced array, so that a rule in plain NumPy needs no rewriting."""
 
+import functools
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from factorgraph.engine import trace, tree
+from factorgraph.engine.paths import PATH
 from factorgraph.engine.trace import RECORDER, TraceError, TraceNode
-from factorgraph.engine.tree import Array, kind
+from factorgraph.engine.tree import Array, Tree, kind
 
-#: Stand-ins for NumPy functions and ufuncs, by name. `functions` fills it.
+#: Stand-ins for NumPy's and SciPy's functions, by name. The package `functions` fills it.
 FUNCTIONS: dict[str, Callable[..., Array]] = {}
+#: The modules whose functions have stand-ins, each with the prefix of its names in `FUNCTIONS`.
+LIBRARIES = {"numpy": "", "scipy.special": "", "numpy.linalg": "linalg_", "scipy.linalg": "scipy_"}
 
 _METHODS = {
     *("sum", "prod", "max", "min", "any", "all", "mean", "argmax", "argmin", "argsort", "cumsum"),
-    *("squeeze", "swapaxes", "ravel", "clip", "dot", "diagonal", "trace", "take", "copy"),
+    *("squeeze", "swapaxes", "ravel", "clip", "dot", "diagonal", "trace", "take", "cumprod"),
+    *("var", "std", "round", "repeat", "searchsorted", "conj"),
 }
-
-
 #: The functions whose result may share memory with their first argument.
 _VIEWS = {
     *("reshape", "ravel", "transpose", "swapaxes", "moveaxis", "matrix_transpose", "squeeze"),
-    *("diagonal", "diag", "expand_dims", "atleast_1d", "broadcast_to"),
+    *("diagonal", "diag", "expand_dims", "atleast_1d", "atleast_2d", "broadcast_to", "getitem"),
+    *("flip", "flipud", "fliplr", "split", "array_split", "hsplit", "vsplit", "real", "rot90"),
+    "linalg_matrix_transpose",
 }
-#: Functions of `np.linalg` that are the ones of the same name in `np`.
-_ALIASES = (np.linalg.matmul, np.linalg.matrix_transpose, np.linalg.outer, np.linalg.vecdot)
+_TYPES = (np.dtype(float), np.dtype(int), np.dtype(bool))
 
 
 class Traced(NDArrayOperatorsMixin):
     """An array of which only the shape and type are known.
 
-    In a user's code, an update in place changes this object and retires those that share its
-    memory: to read one of those afterwards cannot be traced.
+    A user's code may write into it. That gives the array that owns the memory a new `node`, from
+    which its views are taken again when they are next read.
     """
 
     #: Whether NumPy would have an array here even without axes, and not a scalar.
     boxed = False
-    #: The arrays that may share memory with this one, itself included, if any do.
+    #: Whether NumPy would surely keep it in row-major order, which decides what a reshape shares.
+    ordered = False
+    #: The arrays that may share memory with this one, if any do. The first owns the memory.
     family: list["Traced"] | None = None
-    #: Which of the family's elements it holds; None if that is not known.
+    #: Which of the owner's elements it holds; None if that is not known.
     cells: np.ndarray | None = None
+    #: The numbers of an array that a user's code has made, until a traced value is written into it.
+    value: np.ndarray | None = None
 
     def __init__(self, node: TraceNode) -> None:
         self.node = node
@@ -53,21 +61,19 @@ class Traced(NDArrayOperatorsMixin):
         self.dtype = np.dtype(node.kind)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Array:
-        if method != "__call__" or options:
-            raise TraceError(f"np.{ufunc.__name__} cannot be compiled with these arguments")
-        if ufunc is not _original(ufunc.__name__):
-            raise TraceError(f"the function {ufunc.__name__} cannot be compiled")
-        return _dispatch(ufunc.__name__, args, {})
+        if method == "__call__":
+            return call(ufunc, args, options)
+        return _call(f"{_name(ufunc)}_{method}", getattr(ufunc, method), args, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Array:
-        if function is not _original(function.__name__) and function not in _ALIASES:
-            raise TraceError(f"{function.__module__}.{function.__name__} cannot be compiled")
-        return _dispatch(function.__name__, args, options)
+        return call(function, args, options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.value is not None:
+            return np.array(self.value, dtype, copy=copy)
         # Python's arithmetic on the elements would add truth values as `or` does.
         if dtype not in (None, object) or (self.node.kind is bool and _direct()):
-            self._refuse()
+            raise TraceError("it needs the numbers in an array")
         elements = np.empty(self.shape, object)
         for index in np.ndindex(self.shape):
             elements[index] = self[index]
@@ -83,32 +89,44 @@ class Traced(NDArrayOperatorsMixin):
             return Traced
         return np.ndarray if self.ndim or self.boxed else self.dtype.type
 
-    def __deepcopy__(self, memo: Any = None) -> Array:
-        return self.copy()
-
-    __copy__ = __deepcopy__
-
-    def __getattr__(self, name: str) -> Callable[..., Array]:
+    def __getattr__(self, name: str) -> Any:
         if name == "node":
-            raise TraceError("it reads an array after updating another view of it in place")
+            return self._renewed()
         # NumPy applies a ufunc to an array of objects by calling the method of that name.
-        if name == "copy" and not (self.ndim or self.boxed):  # a scalar stays one
-            return lambda: Traced(self.node)
         if name in _METHODS or (
             name in FUNCTIONS and isinstance(getattr(np, name, None), np.ufunc)
         ):
-            return lambda *args, **options: _dispatch(name, (self, *args), options)
+            return lambda *args, **options: call(getattr(np, name), (self, *args), options)
         if _direct() and name[0] != "_" and hasattr(np.ndarray, name):
             raise TraceError(f"an array's {name} cannot be compiled")
         raise AttributeError(f"a traced array has no {name!r}")
 
-    def _refuse(self, *_: object) -> NoReturn:
-        raise TraceError("it needs an array's value; use np.where or cond in place of a branch")
+    def __bool__(self) -> bool:
+        if self.value is not None:
+            return bool(self.value)
+        if not _direct() or (path := PATH.get()) is None or self.size != 1:
+            raise TraceError("it needs an array's value; use np.where or cond in place of a branch")
+        return path.decide(trace.cast(trace.reshape(self.node, ()), bool))
 
-    __bool__ = __float__ = __int__ = __index__ = _refuse
+    def __index__(self) -> int:
+        if self.value is not None:
+            return operator.index(self.value)
+        if not _direct() or (path := PATH.get()) is None or self.ndim or self.dtype != int:
+            raise TraceError("it needs a value as a Python integer")
+        return path.choose(lambda number: (self == number).node)
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise TraceError("it assigns into an array; use np.where or np.stack")
+    def __float__(self) -> float:
+        if self.value is None:
+            raise TraceError("it needs a value as a Python number")
+        return float(self.value)
+
+    def __int__(self) -> int:
+        return int(float(self) if self.value is None else self.value)
+
+    def __round__(self, digits: None = None) -> Array:
+        if digits is not None or self.ndim or self.boxed:
+            raise TraceError("this use of round cannot be compiled; use np.round")
+        return np.rint(self).astype(int) if self.dtype == float else self
 
     def __len__(self) -> int:
         if not self.shape:
@@ -119,9 +137,21 @@ class Traced(NDArrayOperatorsMixin):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> "Traced":
-        if _direct():
-            return _as_numpy(_indexed, operator.getitem, (self, key), {}, view=True)
-        return _indexed(self, key)
+        if _direct() and not _known(key):
+            key = tree.apply(_settled_mask, key)
+        return _call("getitem", operator.getitem, (self, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not (_direct() and (self.ndim or self.boxed)):
+            raise TraceError("it assigns into an array; use np.where or np.stack")
+        if _known((self, key, value)):
+            self.value[_values(key)] = _values(value)  # type: ignore[index]
+            return
+        if any(x is not None and not x.flags.writeable for x in (self.value, self.cells)):
+            raise TraceError("it writes into an array that is read-only, or outlives the call")
+        if np.size(value) > 1 or not isinstance(key, Traced):
+            key = tree.apply(_settled_mask, key)
+        self._overwrite(_quietly(FUNCTIONS["setitem"], self, _values(key), value).node)
 
     def __repr__(self) -> str:
         return f"Traced({self.node.op}, shape={self.shape})"
@@ -134,21 +164,57 @@ class Traced(NDArrayOperatorsMixin):
     @property
     def mT(self) -> "Traced":  # noqa: N802
         """The array with its last two axes exchanged."""
-        return _dispatch("matrix_transpose", (self,), {})
+        return call(np.matrix_transpose, (self,), {})
+
+    @property
+    def real(self) -> "Traced":
+        """The array itself."""
+        return self
 
     def transpose(self, *axes: Any) -> Array:
         """See `np.transpose`."""
-        return _dispatch("transpose", (self, axes[0] if len(axes) == 1 else axes or None), {})
+        return call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: Any, **options: Any) -> Array:
         """See `np.reshape`."""
-        return _dispatch("reshape", (self, shape[0] if len(shape) == 1 else shape), {})
+        return call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
 
-    def astype(self, dtype: Any, **options: Any) -> "Traced":
+    def copy(self) -> "Traced":
+        """Return an array with memory of its own. A scalar stays one."""
+        twin = Traced(self.node) if self.value is None else writable(self.value.copy())
+        twin.boxed, twin.ordered = self.boxed, True
+        return twin
+
+    def __deepcopy__(self, memo: Any = None) -> "Traced":
+        return self.astype(self.dtype)
+
+    __copy__ = __deepcopy__
+
+    def flatten(self) -> "Traced":
+        """Return a copy with one axis."""
+        return self.reshape(-1).copy()
+
+    def item(self) -> Any:
+        """Return the only element."""
+        return self.reshape(())[()]
+
+    def tolist(self) -> Any:
+        """Return the elements in nested lists."""
+        return [row.tolist() if self.ndim > 1 else row for row in self] if self.ndim else self[()]
+
+    def fill(self, value: Any) -> None:
+        """Set every element."""
+        self[...] = value
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Traced":
         """Return the array as float, int or bool."""
-        if options or np.dtype(dtype) not in (float, int, bool):
+        if not copy and self.dtype == dtype:
+            return self
+        if self.value is not None and _direct():
+            return writable(self.value.astype(dtype))
+        if np.dtype(dtype) not in _TYPES:
             raise TraceError(f"this conversion to {np.dtype(dtype)} cannot be compiled")
-        if (self.node.kind, kind(dtype)) == (float, int) and _direct():
+        if (self.node.kind, kind(dtype)) == (float, int) and trace.recorder().strict:
             trace.recorder().doubt(~(abs(self) < 2.0**63))  # the result depends on the processor
         converted = Traced(trace.cast(self.node, kind(dtype)))
         converted.boxed = self.boxed
@@ -159,19 +225,37 @@ class Traced(NDArrayOperatorsMixin):
         self.family.append(view)
         view.cells = cells
 
-    def _updated(self, new: "Traced") -> "Traced":
+    def _renewed(self) -> TraceNode:
+        """Return the node of an array that has none: it is known, or its memory has changed."""
+        if self.value is not None:
+            return trace.constant(self.value)
+        if self.family is None or self.cells is None or self.family[0] is self:
+            raise TraceError("it reads an array after updating another view of it in place")
+        self.node = _quietly(lambda owner: owner.reshape(-1)[self.cells], self.family[0]).node
+        return self.node
+
+    def _overwrite(self, node: TraceNode) -> None:
+        family = self.family or [self]
+        if any(type(member) is _Exported for member in family):
+            raise TraceError("it updates an array in place after np.asarray of it")
+        owner, renewed = family[0], [(self, node)]
+        if self is not owner and self.cells is not None:
+            flat = Traced(trace.reshape(owner.node, (owner.size,)))
+            whole = _quietly(FUNCTIONS["setitem"], flat, self.cells, Traced(node))
+            renewed.append((owner, trace.reshape(whole.node, owner.shape)))
+        for member in family:
+            vars(member).pop("node", None)
+            member.value = None
+        for member, new in renewed:
+            member.node = new
+
+    def _updated(self, new: Array) -> Array:
         """Return the outcome of an update in place, such as ``self += other``."""
         if not (_direct() and (self.ndim or self.boxed)):
             return new
         if new.shape != self.shape or not np.can_cast(new.dtype, self.dtype, "same_kind"):
             raise TraceError("it updates an array in place with another shape or type")
-        for other in self.family or ():
-            own, its = self.cells, other.cells
-            if other is not self and (own is None or its is None or np.isin(its, own).any()):
-                if type(other) is _Exported:
-                    raise TraceError("it updates an array in place after np.asarray of it")
-                vars(other).pop("node", None)
-        self.node = trace.cast(new.node, self.node.kind)
+        self[...] = new
         return self
 
 
@@ -183,75 +267,19 @@ def _in_place(name: str) -> Callable[[Traced, Any], Traced]:
     return lambda self, other: self._updated(getattr(self, f"__{name}__")(other))
 
 
-for _name in ("add", "sub", "mul", "truediv", "matmul", "pow", "and", "or"):
-    setattr(Traced, f"__i{_name}__", _in_place(_name))
+for _each in ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow", "and", "or"):
+    setattr(Traced, f"__i{_each}__", _in_place(_each))
 
 
-def _direct() -> bool:
-    current = RECORDER.get()
-    return current is not None and current.direct
-
-
-def _original(name: str) -> Any:
-    """Return the function of NumPy or SciPy that the stand-in of this name is for."""
-    return getattr(np, name, None) or getattr(sys.modules.get("scipy.special"), name, None)
-
-
-def _dispatch(name: str, args: Any, options: Any) -> Array:
-    if name not in FUNCTIONS:
-        raise TraceError(f"the function {name} cannot be compiled")
-    if _direct():
-        return _as_numpy(FUNCTIONS[name], _original(name), args, options, name in _VIEWS)
-    return FUNCTIONS[name](*args, **options)
-
-
-def _as_numpy(stand_in: Any, original: Any, args: Any, options: Any, view: bool) -> Array:
-    """Run a stand-in for a user's code, unless NumPy would give another shape or type."""
-    current = trace.recorder()
-    current.direct = False
-    try:
-        blanks, named = tree.apply(_blank, (args, options))
-        expected = original(*blanks, **named)
-        if isinstance(original, np.ufunc) and expected.dtype == float:
-            args = [
-                x if type(x) in (int, float) else Traced(node_of(x)).astype(float) for x in args
-            ]
-        found = stand_in(*args, **options)
-    except TraceError:
-        raise
-    except Exception as error:
-        raise TraceError(str(error)) from error
-    finally:
-        current.direct = True
-    if not isinstance(found, Traced):
-        return found
-    if (found.shape, found.dtype) != (expected.shape, expected.dtype) or type(expected) not in (
-        np.ndarray,
-        found.dtype.type,
-    ):
-        raise TraceError(f"{original.__name__} to give {expected.dtype} cannot be compiled here")
-    result, (source, *rest) = Traced(found.node), args
-    result.boxed = type(expected) is np.ndarray
-    if view and result.boxed and isinstance(source, Traced):
-        if source.family is None:
-            source.cells = np.arange(source.size).reshape(source.shape)
-        moving = source.cells is None or any(isinstance(x, Traced) for x in tree.leaves(rest))
-        source._share(result, None if moving else original(source.cells, *rest, **options))
-    return result
-
-
-def _blank(value: Any) -> Any:
-    """Return zeros in place of a traced array."""
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        value = Traced(node_of(value))
-    if not isinstance(value, Traced):
+def writable(value: Any) -> Any:
+    """Return a plain array as one that traced values may be written into, and the rest as it is."""
+    if type(value) is not np.ndarray or value.dtype not in _TYPES:
         return value
-    zeros = np.zeros(value.shape, value.dtype)
-    return zeros if value.boxed else zeros[()]
-
-
-def _indexed(array: Traced, key: Any) -> Traced:
-    return Traced(_index(array.node, key if isinstance(key, tuple) else (key,)))
+    array = object.__new__(Traced)
+    array.value, array.boxed, array.ordered = value, True, value.flags.c_contiguous
+    array.shape, array.ndim, array.size = value.shape, value.ndim, value.size
+    array.dtype = value.dtype
+    return array
 
 
 def node_of(value: Any) -> TraceNode:
@@ -260,75 +288,151 @@ def node_of(value: Any) -> TraceNode:
         return value.node
     if isinstance(value, np.ndarray) and value.dtype == object:
         return node_of(value.tolist())
-    if isinstance(value, list | tuple) and value:
-        return FUNCTIONS["stack"](value).node
+    if isinstance(value, list | tuple) and not _known(value):
+        return _quietly(FUNCTIONS["stack"], value).node
     return trace.constant(value)
 
 
-def _index(node: TraceNode, key: tuple[Any, ...]) -> TraceNode:
-    """Apply NumPy's basic indexing as a view, and any index arrays as one gather."""
-    base, offset, strides = trace.layout(node)
-    spare = len(node.shape) - sum(item is not None and item is not Ellipsis for item in key)
-    if spare < 0:
-        raise IndexError(f"too many indices for shape {node.shape}")
-    if not any(item is Ellipsis for item in key):
-        key = (*key, ...)
-    axes = iter(zip(node.shape, strides, strict=True))
-    kept: list[tuple[int, int]] = []
-    lookups: list[Array] = []
-    fancy: list[tuple[int, int]] = []
-    for place, item in enumerate(key):
-        if item is None:
-            kept.append((1, 0))
-        elif item is Ellipsis:
-            kept.extend(next(axes) for _ in range(spare))
-        elif isinstance(item, slice):
-            n, step = next(axes)
-            chosen = range(n)[item]
-            offset += step * chosen.start if chosen else 0
-            kept.append((len(chosen), step * chosen.step))
-        else:
-            n, step = next(axes)
-            fancy.append((place, len(kept)))
-            if isinstance(item, int | np.integer):
-                offset += step * range(n)[item]
-            else:
-                lookups.append(_within(item, n) * step)
-    shape, steps = [n for n, _ in kept], [step for _, step in kept]
-    if not lookups:
-        return trace.view(base, shape, offset, steps)
-    offsets: Array = sum(lookups[1:], lookups[0])
-    # As in NumPy, the index arrays' axes come first unless the indices stand side by side.
-    at = fancy[0][1] if fancy[-1][0] - fancy[0][0] == len(fancy) - 1 else 0
-    full = (*shape[:at], *offsets.shape, *shape[at:])
-    if isinstance(offsets, np.ndarray) and (even := _strides_of(offsets)) is not None:
-        return trace.view(
-            base, full, offset + int(offsets.flat[0]), (*steps[:at], *even, *steps[at:])
-        )
-    spread = trace.reshape(node_of(offsets), offsets.shape + (1,) * (len(shape) - at))
-    window = (*steps[:at], *(0,) * offsets.ndim, *steps[at:])
-    args = (base, trace.broadcast(spread, full))
-    return trace.record("gather", args, full, node.kind, (offset, window))
+def call(function: Any, args: Any, options: Any) -> Array:
+    """Apply a function of NumPy or SciPy to arguments that may be traced."""
+    return _call(_name(function), function, args, options)
 
 
-def _strides_of(offsets: np.ndarray) -> list[int] | None:
-    """Return the steps of constant offsets that rise evenly along each axis: a view can serve."""
-    strides = []
-    for axis in range(offsets.ndim):
-        steps = np.diff(offsets, axis=axis)
-        if steps.size and not 0 <= steps.min() == steps.max():
-            return None
-        strides.append(int(steps.flat[0]) if steps.size else 0)
-    return strides if offsets.size else None
+def supports(function: Any) -> bool:
+    """Tell whether a function of NumPy or SciPy has a stand-in."""
+    return _name(function) in FUNCTIONS
 
 
-def _within(index: Any, n: int) -> Array:
-    """Wrap negative indices, and clamp traced ones so that no read leaves its array."""
-    if not isinstance(index, Traced) and np.asarray(index).dtype != object:
-        return np.arange(n)[index]
-    index = Traced(node_of(index))
-    if index.node.kind is not int:
-        raise TraceError("it indexes by a mask, so a shape depends on values; use np.where")
-    if (current := trace.recorder()).strict:
-        current.doubt((index < -n) | (index >= n))
-    return np.clip(np.where(index < 0, index + n, index), 0, n - 1)
+def _name(function: Any) -> str:
+    """Return the name that a function's stand-in would have."""
+    name = function.__name__
+    for library, prefix in LIBRARIES.items():
+        if vars(sys.modules.get(library, sys)).get(name) is function:
+            return prefix + name
+    return f"{name} of another library"
+
+
+def _direct() -> bool:
+    current = RECORDER.get()
+    return current is not None and current.direct
+
+
+def _quietly(stand_in: Callable[..., Array], *args: Any, **options: Any) -> Array:
+    """Run the toolkit's own code, which needs none of the checks that a user's does."""
+    current = trace.recorder()
+    before, current.direct = current.direct, False
+    try:
+        return stand_in(*args, **options)
+    finally:
+        current.direct = before
+
+
+def _known(values: Tree) -> bool:
+    """Tell whether a nest holds nothing that is traced."""
+    if type(values) in (tuple, list):
+        return all(map(_known, values))
+    if isinstance(values, Traced):
+        return values.value is not None
+    return not (type(values) is np.ndarray and values.dtype == object)
+
+
+def _values(values: Tree) -> Tree:
+    """Return a nest with the numbers of each array whose numbers are known."""
+    return tree.apply(lambda x: x.value if isinstance(x, Traced) and _known(x) else x, values)
+
+
+def _settled_mask(item: Any) -> Any:
+    """Return a mask as plain truth values, on which a shape may depend, by branching on each."""
+    if not isinstance(item, Traced) or item.dtype != bool:
+        return item
+    return np.reshape([bool(flag) for flag in item.reshape(-1)], item.shape)
+
+
+def _call(name: str, original: Any, args: Any, options: Any) -> Array:
+    direct = _direct()
+    if direct and _known((args, [*options.values()])):
+        plain, named = _values((args, options))
+        return _linked(name, original, args, options, original(*plain, **named))
+    if name not in FUNCTIONS:
+        raise TraceError(f"the function {original.__name__} cannot be compiled")
+    if not direct:
+        return FUNCTIONS[name](*args, **options)
+    if (path := PATH.get()) is not None:
+        path.locate()
+    if (out := options.pop("out", None)) is not None:
+        out = out[0] if isinstance(out, tuple) else out
+        if not isinstance(out, Traced):
+            raise TraceError("it writes into an array that is not traced")
+        return out._updated(_call(name, original, args, options))
+    found = _quietly(_as_numpy, name, original, _values(args), _values(options))
+    return _linked(name, original, args, options, found)
+
+
+def _as_numpy(name: str, original: Any, args: Any, options: Any) -> Array:
+    """Run a stand-in for a user's code, unless NumPy would give another shape or type."""
+    try:
+        blank = functools.partial(_blank, name.startswith(("linalg_", "scipy_")))
+        blanks, named = tree.apply(blank, (args, options))
+        expected = original(*blanks, **named)
+        if isinstance(original, np.ufunc):
+            kept, real = (int, float), expected.dtype == float
+            args = [x if type(x) in kept else Traced(node_of(x)) for x in args]
+            args = [x.astype(float) if real and type(x) not in kept else x for x in args]
+        found = FUNCTIONS[name](*args, **options)
+    except TraceError:
+        raise
+    except Exception as error:
+        raise TraceError(f"{original.__name__} cannot be compiled here: {error}") from error
+
+    def checked(wanted: Any, array: Any) -> Any:
+        if not isinstance(array, Traced):
+            return array
+        forms = (np.ndarray, array.dtype.type)
+        if type(wanted) not in forms or (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
+            raise TraceError(f"{original.__name__} cannot be compiled to give this type or shape")
+        array = Traced(array.node)
+        array.boxed = type(wanted) is np.ndarray
+        return array
+
+    return tree.apply(checked, expected, found)
+
+
+def _blank(invertible: bool, value: Any) -> Any:
+    """Return zeros in place of a traced array, or an identity if it may have to be inverted."""
+    if type(value) is np.ndarray and value.dtype == object:
+        value = Traced(node_of(value))
+    if not isinstance(value, Traced):
+        return value
+    zeros = np.zeros(value.shape, value.dtype)
+    if invertible and value.ndim > 1:
+        zeros[...] = np.eye(*value.shape[-2:])
+    return zeros if value.boxed else zeros[()]
+
+
+def _linked(name: str, original: Any, args: Any, options: Any, result: Tree) -> Tree:
+    """Return a call's result, with each array tied to the argument whose memory it shares."""
+    source, rest = (args[0], args[1:]) if args else (None, ())
+    if not (isinstance(source, Traced) and (source.ndim or source.boxed)):
+        return tree.apply(writable, result)
+    if result is source.value:
+        return source
+    result = tree.apply(writable, result)
+    views = [x for x in tree.leaves(result) if isinstance(x, Traced) and x.boxed]
+    if name not in _VIEWS:
+        for view in views if source.value is not None else ():
+            if np.may_share_memory(view.value, source.value):
+                source._share(view, None)
+        return result
+    if views and source.family is None:
+        source.cells = np.arange(source.size).reshape(source.shape)
+    owner = source.family[0] if source.family else source
+    unsure = name in ("reshape", "ravel") and not owner.ordered and owner.ndim > 1
+    if source.cells is None or unsure or not _known(rest):
+        for view in views:
+            source._share(view, None)
+    elif views:
+        places = tree.leaves(original(source.cells, *_values(rest), **_values(options)))
+        for view, cells in zip(views, places, strict=True):
+            if np.may_share_memory(cells, source.cells):
+                source._share(view, cells)
+    return result

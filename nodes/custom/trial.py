@@ -12,6 +12,7 @@ from factorgraph.engine.recording import Recording
 from factorgraph.engine.trace import TraceError
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.expressions import Affine, Coefficient
+from factorgraph.factor import pin
 from factorgraph.messages.functions import port_rank
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.linear import evaluate
@@ -96,11 +97,14 @@ class RandomCase:
 
     def trace(self, name: str, ports: Mapping[str, Any]) -> None:
         """Note in `untraced` if a rule cannot be compiled."""
-        given, rule = Edge("ports", tree.spec_of(dict(ports))), getattr(self.node, name)
+        (node,), _ = pin([self.node])
+        given, rule = Edge("ports", tree.spec_of(dict(ports))), getattr(node, name)
         send = Send(name, lambda values: rule(**values), [given], Edge("result"))
         program = Program([send])
         try:
-            Recording(program)
+            for site in Recording(program).sites:
+                if why := site.function.refusal:
+                    self.untraced[name] = why.reason
         except TraceError:
             self.untraced[name] = program.untraced[send]
 

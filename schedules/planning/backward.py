@@ -222,7 +222,7 @@ class Replanner:
                 return binding.decided(workspace), binding.shifted(workspace)
             except DisagreementError as error:
                 self._kept = None
-                binding.runner.give_up(error, task.compiled)
+                binding.runner.recover(error, task.compiled)
         workspace = binding.filled(task)
         if binding.runner.run(workspace, task.compiled) and task.timeless:
             self._kept = task, workspace, binding.restarted.kernel().prepare(workspace)

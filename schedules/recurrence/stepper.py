@@ -135,14 +135,13 @@ class Stepper(Generic[P]):
 
     def run(self) -> None:
         """Run the steps aimed at, compiling first if the time for that has come."""
-        if self.call is not None or self.patience == 0:
+        while self.call is not None or self.patience == 0:
             start = self.buffer.copy()
             try:
                 return self._run_compiled()
             except TraceError as error:
                 self.buffer[:], self.call = start, None
-                self.program.runner.give_up(error, self.compiled)
-                self.patience = -1
+                self.patience = 0 if self.program.runner.recover(error, self.compiled) else -1
         Interpreter(self.program.runner.program, self.workspace).run()
         self.patience -= self.patience > 0
         self.program.interpreted += 1

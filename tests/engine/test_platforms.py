@@ -6,7 +6,7 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 
-from factorgraph.engine import functions
+from factorgraph.engine.functions import elementwise
 from factorgraph.engine.native import kernel, symbols
 from factorgraph.engine.native.lowering import Lowering
 from factorgraph.engine.program import Edge, Program, Send
@@ -40,7 +40,7 @@ def test_a_kernel_with_600_kib_of_small_arrays_runs_on_a_small_stack():
 
 
 def test_every_function_that_a_kernel_calls_is_bound_by_address():
-    ufuncs = [getattr(np, name) for name in functions.REAL if hasattr(np, name)]
+    ufuncs = [getattr(np, name) for name in elementwise.REAL if hasattr(np, name)]
     x = Edge("x", Spec())
     send = Send("all", lambda x: sum(f(*[x] * f.nin) for f in ufuncs), [x], x)
     declared = Lowering(Recording(Program([send])), 2).builder.declared

@@ -7,6 +7,7 @@ import itertools
 import pickle
 import time
 import types
+import warnings
 from pathlib import Path
 
 import cloudpickle
@@ -84,14 +85,14 @@ def forgiving(x):
 @pytest.mark.parametrize(
     ("f", "compiles"),
     [
-        (through_a_slice, False),
-        (through_asarray, False),
+        (through_a_slice, True),
+        (through_asarray, True),
         (on_separate_halves, True),
-        (forgiving, False),
+        (forgiving, True),
         (lambda x: np.minimum(x[0], 2.9) if isinstance(x, np.ndarray) else x[0], True),
         (lambda x: x[0] if type(x) is np.ndarray else x[1], False),
         (lambda x: (100 * x[0]).astype(np.float16), False),
-        (lambda x: np.sum([x[0] > 0, x[1] > 0]), False),
+        (lambda x: np.sum([x[0] > 0, x[1] > 0]), True),
         (lambda x: np.argmax(np.sqrt(x)) + scipy.special.digamma(x[0] - 20), True),
     ],
 )
@@ -99,12 +100,9 @@ def test_the_default_gives_what_the_plain_function_does(f, compiles, eager):
     points = np.random.default_rng(0).uniform(-3, 3, (100, 2))
     with np.errstate(invalid="ignore"):
         plain = [f(x.copy()) for x in points]
-    assert_allclose(at_inputs(f, points), plain, rtol=1e-10)
-    if compiles:
-        assert_allclose(at_inputs(f, points, True), plain, rtol=1e-10)
-    else:
-        with pytest.raises(fg.ScheduleError, match="cannot be compiled"):
-            at_inputs(f, points, True)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        assert_allclose(at_inputs(f, points), plain, rtol=1e-10)
+    assert [each.category for each in said] == [fg.PerformanceWarning] * (not compiles)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -115,6 +113,7 @@ def test_an_index_out_of_range_raises_however_late_it_comes(compiled):
         at_inputs(lambda x: np.stack([x[0], -x[0]])[x[0].astype(int)], points, compiled)
 
 
+@pytest.mark.filterwarnings("ignore::factorgraph.PerformanceWarning")
 def test_randomness_and_hidden_state_are_not_frozen(eager):
     rng, count, state = np.random.default_rng(0), itertools.count(), [0]
 
@@ -390,12 +389,13 @@ def test_a_density_that_is_nowhere_defined_is_not_taken_for_impossible_data():
         fg.infer(g, {"y": [1.0]}, compiled=False)
 
 
-def test_a_stream_that_disagrees_once_compiled_goes_on_in_numpy():
+def test_a_stream_that_disagrees_once_compiled_calls_the_function_back():
     def way(y, x):
         return Nonlinear(y, lambda x: (2 if type(x) is np.ndarray else 3) * x, x, cov=1.0), float
 
     live = fg.stream(sensed(way)[0])
-    assert_allclose([live.update({"y": 1.0})["x"] for _ in range(40)], mean(2.0))
+    with pytest.warns(fg.PerformanceWarning, match="its compiled form"):
+        assert_allclose([live.update({"y": 1.0})["x"] for _ in range(40)], mean(2.0))
 
 
 def test_a_plan_backs_away_from_where_a_cost_has_no_value_but_cannot_start_there():

@@ -235,7 +235,7 @@ def test_a_node_can_be_stepped_and_its_message_replaced():
     assert_allclose([post["x"].mean[2], post["x"].var[2]], [[5.0], [0.01]])
 
 
-def test_a_rule_that_cannot_be_traced_runs_in_numpy_and_the_schedule_says_so():
+def test_a_rule_that_cannot_be_traced_is_called_back_and_says_so():
     class Branching(Node):
         def log_density(self, y, s):
             return stats.norm.logpdf(y, 1.0 if s else -1.0)
@@ -244,10 +244,8 @@ def test_a_rule_that_cannot_be_traced_runs_in_numpy_and_the_schedule_says_so():
     g.factors.pop()
     g.add(Branching(g["y"], g["s"]))
     data = {"y": readings(5)}
-    same(fg.infer(g, data), fg.infer(hmm(), data))
-    with pytest.raises(fg.ScheduleError, match="cannot be compiled"):
-        fg.infer(g, data, compiled=True)
-    assert "runs in NumPy" in str(fg.bind(g, data))
+    with pytest.warns(fg.PerformanceWarning, match="log_density of Branching"):
+        same(fg.infer(g, data, compiled=True), fg.infer(hmm(), data))
     assert "log_density" in nodes.check(Branching(g["y"], g["s"]), {"y": 0.3}).untraced
 
 

@@ -29,6 +29,7 @@ QUIET_SECONDS = 2.0
 PROMPT_SECONDS = 0.1
 
 _COMPILING = threading.Lock()
+_LOCKED = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 @contextlib.contextmanager
@@ -52,6 +53,8 @@ class Kernel:
         self._slots, self._numbers = recording.slots, recording.numbers
         #: The calls of users' functions, which each run is audited at.
         self.sites = recording.sites
+        #: Whether it calls users' code, which must then run in the caller's thread and no other.
+        self.calls_back = any(site.called_back for site in self.sites)
         self._arrays = [(i + 1, s[1], s[2]) for i, s in enumerate(self._slots) if s[0] == "array"]
         self._latest: tuple[dict[str, int] | None, list[int], int] = (None, [], 0)
         #: How long the last run took for each loop iteration; unknown at first.
@@ -77,7 +80,7 @@ class Kernel:
     def run(self, calls: Sequence["Call"]) -> None:
         """Make calls side by side, in such a way that Ctrl-C stops them promptly."""
         began, iterations = time.perf_counter(), sum([call.iterations for call in calls])
-        prompt = self.pace * iterations < PROMPT_SECONDS
+        prompt = self.pace * iterations < PROMPT_SECONDS or self.calls_back
         if prompt and len(calls) == 1:
             calls[0].unaudited()
         else:
@@ -122,6 +125,10 @@ class Call:
             audit = Audit(kernel.sites)
             self.log = audit.log
             self.table[1 + kernel._slots.index(("log",))] = _address(audit.log)
+            if kernel.calls_back:  # each call would otherwise wait for the interpreter's lock
+                locked = functools.partial(ctypes.cast(kernel.function, _LOCKED), slots, aligned)
+                stop = functools.partial(self.table.__setitem__, 0)
+                self.unaudited = audit.calling_back(locked, stop)
             self.audit = functools.partial(audit.check, workspace.faults)
             self.run = functools.partial(_audited, self.unaudited, audit.log.data, self.audit)
 

@@ -1,11 +1,46 @@
-"""Generated code that keeps some calls of a user's function, for `auditing` to check."""
+"""Generated code that keeps some calls of a user's function, for `auditing` to check.
+
+The same log carries the arguments and results of a function that is called back.
+"""
 
 import math
 from collections.abc import Sequence
 
-from factorgraph.engine.auditing import CALLS, DOUBTED, DUE, FILLED, HEADER, KEPT, SAMPLES, UNSOUND
-from factorgraph.engine.native.ir import INT, Value
-from factorgraph.engine.native.machine import Machine, Storage, Strided
+from factorgraph.engine.auditing import (
+    CALLS,
+    DOUBTED,
+    DUE,
+    ENTRY,
+    FILLED,
+    HEADER,
+    KEPT,
+    SAMPLES,
+    UNSOUND,
+)
+from factorgraph.engine.native.ir import INT, POINTER, Value
+from factorgraph.engine.native.machine import Machine, Operand, Storage, Strided
+
+
+def call_back(
+    machine: Machine,
+    log: Value,
+    inputs: Sequence[Operand],
+    outputs: Sequence[tuple[tuple[int, ...], type]],
+    kinds: Sequence[type],
+) -> list[Strided]:
+    """Put arguments of some `kinds` in a site's log, call its address, and return the results."""
+    build = machine.builder
+    forms = [*zip([x.shape for x in inputs], kinds, strict=True), *outputs]
+    sizes = [math.prod(shape) for shape, _ in forms]
+    row = []
+    for i, (shape, kind) in enumerate(forms):
+        at = INT(HEADER + SAMPLES * sum(sizes) + sum(sizes[:i]))
+        row.append(Strided.over(Storage(build.gep(log, [at], INT), kind, None), shape))
+    for source, target in zip(inputs, row, strict=False):
+        machine.copy(source, target)
+    entry = build.load(build.gep(log, [INT(ENTRY)], INT), typ=POINTER)
+    build.block.lines.append(f"call void {entry.name}()")
+    return [machine.copy(x, machine.allocate(x.shape, x.storage.kind)) for x in row[len(inputs) :]]
 
 
 def keep(

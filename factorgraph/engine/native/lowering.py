@@ -138,6 +138,11 @@ class Lowering:
         passed = arrays[len(arrays) - results :]
         return [machine.copy(x, machine.allocate(x.shape, x.storage.kind)) for x in passed]
 
+    def _callback(self, node: TraceNode, *args: Operand) -> list[Strided]:
+        slot, offset, turns, outputs = node.attrs
+        log, kinds = self._told(slot, offset), [arg.kind for arg in node.args[turns:]]
+        return logs.call_back(self.machine, log, args[turns:], outputs, kinds)
+
     def _window(self, node: TraceNode, address: Operand, row: Operand) -> Strided:
         start = self.builder.mul(self._number(row), INT(math.prod(node.shape)))
         base = self.builder.inttoptr(self._number(address), POINTER)

@@ -361,7 +361,7 @@ class Audit:
 
         self._entries = [callbacks.entry(calls, failed) for _, calls in callers]
         for log, entry in zip(logs.values(), self._entries, strict=True):
-            log[DUE], log[ENTRY] = 2**62, ctypes.cast(entry, ctypes.c_void_p).value
+            log[DUE], log[ENTRY] = 2**62, ctypes.cast(entry, ctypes.c_void_p).value or 0
 
         def served() -> None:
             with Session.current(), np.errstate(all="ignore"):

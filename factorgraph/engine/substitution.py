@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import trace, tree
-from factorgraph.engine.traced import LIBRARIES, Traced, call, node_of, supports, writable
+from factorgraph.engine.functions import lift
+from factorgraph.engine.traced import LIBRARIES, Traced, call, supports, writable
 
 
 def substitute(value: Any) -> Any:
@@ -125,7 +126,7 @@ def _extreme(original: Any, *args: Any, **options: Any) -> Any:
     if options or not traced or not all(map(np.isscalar, values)):
         return original(values, **options)
     pick = np.minimum if original is min else np.maximum
-    first, *others = (Traced(node_of(x)) for x in values)
+    first, *others = map(lift, values)
     for other in others:
         first = np.where(np.isnan(other), first, pick(first, other))[()]
     return first

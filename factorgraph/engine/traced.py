@@ -405,7 +405,7 @@ def _blank(invertible: bool, value: Any) -> Any:
         return value
     zeros = np.zeros(value.shape, value.dtype)
     if invertible and value.ndim > 1:
-        zeros[...] = np.eye(*value.shape[-2:])
+        zeros[...] = np.eye(value.shape[-2], value.shape[-1])
     return zeros if value.boxed else zeros[()]
 
 

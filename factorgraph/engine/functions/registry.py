@@ -19,7 +19,7 @@ def implements(function: Callable[..., Array]) -> Callable[..., Array]:
     return function
 
 
-def lift(value: Any) -> Traced:
+def lift(value: Any) -> Array:
     """Return any array as a traced one."""
     return Traced(node_of(value))
 

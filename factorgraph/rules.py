@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from factorgraph.messages.conjugate import Conjugate
     from factorgraph.messages.gaussian import Gaussian
     from factorgraph.messages.quadratic import Quadratic
+    from factorgraph.messages.sources import Reweighted
 
 #: The rules that schedules call on arrays, and so may trace.
 TRACED = (
@@ -44,6 +45,18 @@ class InferenceRules(Protocol):
 
     def tilted(self, **ports: "Gaussian | Array") -> tuple[Array, Array, Array]:
         """Return the log mass, mean and covariance of the real ports' belief times the factor."""
+
+    def reweighted(
+        self, members: int = 0, **ports: "Gaussian | Array"
+    ) -> "tuple[Gaussian, Reweighted]":
+        """Take the place of `tilted`, for many outputs or flat beliefs.
+
+        Return the vector that the factor depends on, and the belief about its sources times the
+        factor. If `members` is not zero, the ports have a first axis of that many instances.
+        """
+
+    def corrected(self, **ports: "Gaussian | Array") -> "tuple[Gaussian, Reweighted]":
+        """As `reweighted`, where the belief holds the Gaussian from `forward` for the factor."""
 
     def outgoing(
         self, incoming: Array, combine: Callable[[Array, Array], Array], **coefficients: Array
@@ -80,6 +93,9 @@ class LearningRules(Protocol):
     def statistics(self, regressors: "Gaussian", **ports: "Gaussian | Array") -> Tree:
         """Return what one occurrence of the factor adds to its expected statistics."""
 
+    def expected_log_density(self, **ports: "Gaussian | Array") -> Array:
+        """Return the mean of `log_density` under the beliefs, (...), in place of cubature."""
+
     def surrogates(self, total: Tree, cells: Any) -> list[Any]:
         """Return the expected log density as `Surrogate` terms, given the sums in some `Cells`."""
 
@@ -114,6 +130,8 @@ class Capabilities(NamedTuple):
     forward: bool = False
     forward_given: bool = False
     tilted: bool = False
+    reweighted: bool = False
+    corrected: bool = False
     outgoing: bool = False
     draw: bool = False
     tangent: bool = False
@@ -122,6 +140,7 @@ class Capabilities(NamedTuple):
     expansion: bool = False
     statistics: bool = False
     surrogates: bool = False
+    expected_log_density: bool = False
     prior: bool = False
     outcome: bool = False
     design: bool = False
@@ -162,6 +181,10 @@ class Flags:
     periods: Any = None
     #: For a hard constraint: the affine port that must be positive.
     positive: str | None = None
+    #: Whether the child's data must be whole numbers, and none negative.
+    counts: bool = False
+    #: For counts: the port that they cannot exceed.
+    most: str | None = None
     #: Whether its rules take NaN in a known port, and then act as if the factor were not there.
     skips_gaps: bool = False
     #: Whether its rules can take the ports of many instances at once, along a leading axis.

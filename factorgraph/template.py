@@ -122,6 +122,21 @@ class Template:
         return frozenset(name for name in reals if len(self.refs[name]) == 1)
 
     @functools.cached_property
+    def outputs(self) -> dict[str, Factor]:
+        """The `skippable` variables whose factor has its own rules to predict and draw them."""
+        return {
+            ref.variable.name: factor
+            for factor in self.factors
+            if factor.has.reweighted and (ref := factor.defines) is not None and ref is ref.variable
+            if ref.variable.name in self.skippable and set(factor.dims) == set(ref.variable.over)
+        }
+
+    @functools.cached_property
+    def counting(self) -> list[Factor]:
+        """The factors whose readings are counts."""
+        return [factor for factor in self.factors if factor.counts]
+
+    @functools.cached_property
     def read_together(self) -> list[tuple[Factor, Variable, Variable]]:
         """Pairs of one factor's `skippable` variables, of which the second may be a reading."""
         found = []

@@ -11,6 +11,8 @@ from .bayesian.weights import Dirichlet as Dirichlet
 from .bayesian.weights import PointWeights as PointWeights
 from .categorical import Categorical as Categorical
 from .cost import Cost as Cost
+from .counts import Binomial as Binomial
+from .counts import Poisson as Poisson
 from .custom.checking import check as check
 from .custom.node import Node as Node
 from .gates import GaussianGate as GaussianGate
@@ -22,4 +24,5 @@ from .normal import Normal as Normal
 from .parity import Parity as Parity
 from .probit import Probit as Probit
 from .sticky import Sticky as Sticky
+from .student_t import StudentT as StudentT
 from .table import Table as Table

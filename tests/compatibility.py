@@ -25,6 +25,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "compatibility.md"
 GRID = np.linspace(-7.5, 7.5, 240)
 STAY = np.array([[0.8, 0.2], [0.3, 0.7]])
 READINGS, VOTES, NOISE = np.array([0.9, 0.4]), np.array([1, 1]), 0.5
+COUNTS = np.array([3.0, 0.0])
 #: How far an approximation may be from the oracle, and how far anything that claims to be exact.
 NEAR, EXACT = 0.1, 1e-6
 
@@ -240,6 +241,21 @@ NODES = {
         lambda g, y, x, s: nodes.GaussianGate(y, x, [[-1.0], [1.0]], [[[2.25]], [[1.0]]]),
         lambda y, x, s: gaussian_gate(x),
         VOTES,
+    ),
+    "Poisson": Chain(
+        lambda g, y, x, s: nodes.Poisson(y, x),
+        lambda y, x, s: stats.poisson.pmf(y, np.exp(x)),
+        COUNTS,
+    ),
+    "Binomial": Chain(
+        lambda g, y, x, s: nodes.Binomial(y, x, 4),
+        lambda y, x, s: stats.binom.pmf(y, 4, expit(x)),
+        COUNTS,
+    ),
+    "StudentT": Chain(
+        lambda g, y, x, s: nodes.StudentT(y, x, 1.0, 4),
+        lambda y, x, s: stats.t.pdf(y, 4, x),
+        READINGS,
     ),
     "Node": Chain(
         lambda g, y, x, s: Laplace(y, x), lambda y, x, s: stats.laplace.pdf(y, x), READINGS

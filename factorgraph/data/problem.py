@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from factorgraph.coefficients import Values
-from factorgraph.data import series, steps
+from factorgraph.data import occurrences, series, steps
 from factorgraph.data.unread import unread
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.expressions import Coefficient
@@ -118,7 +118,7 @@ class Problem:
         _check_sizes(template, axes)
         if template.step is None and TIME in axes.coords:
             steps.require_regular(template, axes.coords[TIME], values)
-        return cls(
+        problem = cls(
             template,
             values,
             observed,
@@ -129,6 +129,9 @@ class Problem:
             copy.deepcopy(dict(parameters)) if parameters else {},
             compiled=compiled,
         )
+        if template.counting:
+            occurrences.require_enough_trials(problem)
+        return problem
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -248,6 +251,8 @@ def read_series(template: Template, data: Any) -> dict[str, series.Series]:
                         f"The data for {variable.name!r} have a dimension {dim!r}, which it is not "
                         "over. Declare it so, or give a batch dimension a name of its own."
                     )
+    if template.counting:
+        occurrences.require_counts(template, found)
     return found
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from factorgraph import memory
 from factorgraph.data.problem import Problem
@@ -40,9 +40,16 @@ def with_draws(problem: Problem, n: int | None) -> Problem:
 
 
 def labelled_draws(
-    problem: Problem, values: Mapping[str, Array], n: int | None
+    problem: Problem, values: Mapping[str, Array], n: int | None, rng: Any = None
 ) -> "dict[str, xr.DataArray]":
-    """Label draws, by variable, in the form that `factorgraph.infer` takes as data."""
+    """Label draws, by variable, in the form that `factorgraph.infer` takes as data.
+
+    With `rng`, the graph's `outputs` are drawn given those first.
+    """
+    if rng is not None and problem.template.outputs:
+        from factorgraph.results.outputs import with_drawn_gaps
+
+        values = with_drawn_gaps(problem, values, rng)
     found, dim = {}, unused("sample", {*problem.axes.sizes, *problem.template.variables})
     batch, axes = (dim, *problem.batch[1:]), problem.axes.replaced(dim, n or 1)
     for name, variable in problem.template.variables.items():

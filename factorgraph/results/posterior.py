@@ -99,7 +99,7 @@ class Posterior(ABC):
         if variable.name not in self._beliefs:
             known = self.problem.settled(variable.name)
             self._beliefs[variable.name] = (
-                self._certain(variable) if known else self._belief([variable])
+                self._read(variable) if known else self._belief([variable])
             )
         return self._beliefs[variable.name]
 
@@ -107,6 +107,7 @@ class Posterior(ABC):
         problem = self.problem
         for name, variable in problem.template.variables.items():
             skipped = problem.settled(name) and not problem.complete(name)  # no belief in its gaps
+            skipped &= name not in problem.template.outputs
             if (variable.kind != "input" or name in problem.values) and not skipped:
                 yield name
 
@@ -228,6 +229,15 @@ class Posterior(ABC):
     def _ref(self, key: str | Ref) -> Ref:
         variable = self.problem.template.variable(key)
         return key if isinstance(key, Ref) else variable
+
+    def _read(self, variable: Variable) -> Belief:
+        """Return the belief about a variable that the schedule took as known."""
+        data = self._certain(variable)
+        if isinstance(data, GaussianBelief) and variable.name in self.problem.template.outputs:
+            from factorgraph.results.outputs import with_predicted_gaps
+
+            return with_predicted_gaps(self, data, variable.name)
+        return data
 
     def _certain(self, variable: Variable) -> Belief:
         problem = self.problem

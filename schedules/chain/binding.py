@@ -90,9 +90,8 @@ class ChainBinding(Binding):
         for clique, update in work.updates.items():
             if clique.flat:
                 rule = functools.partial(_unresolved, clique.flats)
-                work.sends.append(
-                    wire("count", rule, [part(update, "resolved")], self.unresolved, add=True)
-                )
+                counts = [part(update, "resolved"), *work.resolved[clique]]
+                work.sends.append(wire("count", rule, counts, self.unresolved, add=True))
         if answering:
             backward.filtered(work)
         return work
@@ -203,8 +202,8 @@ class InnerPass(ChainBinding):
         raise ScheduleError("This pass is run by the schedule or the stream that it is part of.")
 
 
-def _unresolved(introduced: int, resolved: Array) -> Array:
-    return introduced - np.max(resolved)
+def _unresolved(introduced: int, *resolved: Array) -> Array:
+    return introduced - np.max(sum(resolved))
 
 
 def _count_unread_gaps(problem: Problem, variable: Variable) -> int:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from factorgraph.engine import linalg
 from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.engine.wiring import arguments
@@ -18,7 +17,7 @@ from factorgraph.layout.sliced.grounding import Instance
 from factorgraph.messages import discrete
 from factorgraph.messages.discrete import Axes, Potential
 from factorgraph.messages.elimination import condition
-from factorgraph.messages.gaussian import Gaussian, Moments, retilted
+from factorgraph.messages.gaussian import Moments, retilted
 from factorgraph.ports import prediction_error
 from factorgraph.schedules.chain.plates import Plate
 from factorgraph.schedules.chain.rules import Collapsed, Tilt
@@ -39,32 +38,31 @@ class LogDensityFamily(TableFamily):
 
 
 class TiltFamily(Family):
-    """The `Tilt` that an instance's `tilted` rule gives."""
+    """The `Tilt` that an instance gives, or a plate of them, or some readings."""
 
-    def __init__(self, naming: Naming, modes: Axes, instance: Instance) -> None:
+    def __init__(self, naming: Naming, modes: Axes, instance: Any) -> None:
         self.naming, self.modes, self.instance = naming, modes, instance
 
     def label(self, message: Tilt) -> "xr.Dataset":
         """Return the moments of the factor's ports, and their `log_likelihood`."""
-        along = self._own_axis() or Axis("argument", range(message.moments.mean.shape[-1]))
-        found = self.naming.moments(message.moments, self.modes, along)
+        about = message.about
+        along = self._own_axis(about.size) or Axis("argument", range(about.size))
+        found = self.naming.moments(Moments(about.mean, about.cov), self.modes, along)
         return dataset({**found, "log_likelihood": self.naming.array(message.log_mass, self.modes)})
 
     def edit(self, message: Tilt, changes: Parts) -> Tilt:
-        """Regress every vector on the factor's own new source, which stands for its ports."""
-        moments = edited_moments(message.moments, changes)
-        sources = next(iter(message.vectors.values())).roots
-        source = [each for each in sources if str(each) == str(self.instance)][-1]
-        about = Gaussian.of(message.moments.mean, {source: linalg.root(message.moments.cov)})
-        vectors = {
-            key: retilted(vector, about, moments, (source, "replaced"))
-            for key, vector in message.vectors.items()
-        }
-        return Tilt(changes.get("log_likelihood", message.log_mass), moments, vectors)
+        """Regress every vector on the factor's ports."""
+        about = message.about
+        moments = edited_moments(Moments(about.mean, about.cov), changes)
+        source = (next(reversed(about.roots)), "replaced")
+        vectors = {key: retilted(x, about, moments, source) for key, x in message.vectors.items()}
+        log_mass = changes.get("log_likelihood", message.log_mass)
+        return Tilt(log_mass, retilted(about, about, moments, source), vectors, message.resolved)
 
-    def _own_axis(self) -> Axis | None:
+    def _own_axis(self, size: int) -> Axis | None:
         """Return a variable's axis, if the only real port is that variable and no map of it."""
-        if len(self.instance.reals) != 1:
+        reals = self.instance.reals if isinstance(self.instance, Instance) else ()
+        if [slot.size for slot in reals] != [size] or self.instance.factor.mean_port:
             return None
         slot, options = self.instance.reals[0], self.instance.options
         ports = [port for port in self.instance.factor.ports.values() if isinstance(port, Affine)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine.tree import Array
+from factorgraph.factor import Factor
 from factorgraph.layout.sliced.cliques import Move, SliceClique
 from factorgraph.layout.sliced.grounding import Instance, Slot
 from factorgraph.messages.gaussian import OWN, Extent, Gaussian
@@ -22,8 +23,13 @@ class Plate:
 
     members: tuple[Instance, ...]
 
+    @property
+    def factor(self) -> Factor:
+        """The factor that they are instances of."""
+        return self.members[0].factor
+
     def __repr__(self) -> str:
-        return f"{self.members[0].factor} x {len(self.members)}"
+        return f"{self.factor} x {len(self.members)}"
 
 
 def tables(instances: Sequence[Instance]) -> list[Instance | Plate]:
@@ -42,7 +48,8 @@ def moves(clique: SliceClique, kept: Sequence[Slot]) -> list[Move]:
     for kind, each in clique.moves:
         child = each.defines if kind == "define" else None
         leaf = child is not None and child in observed and uses[child] == 1
-        if (kind == "constrain" or leaf) and each.factor.linear and _plain(each):
+        linear = (kind == "constrain" or leaf) and each.factor.linear
+        if (linear or (kind == "tilt" and each.factor.has.reweighted)) and _plain(each):
             keys[each] = (each.factor, each.discretes, kind, *(s for s in each.reals if s != child))
     groups = _grouped(keys)
     children = {each.defines for kind, each in clique.moves if kind == "define" and each in groups}

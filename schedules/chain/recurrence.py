@@ -90,7 +90,8 @@ class ChainRecurrence(Recurrence[ChainStep]):
         about, template = self.about, problem.template
         if about is None and self.predicting:
             unknown = (v for n, v in template.variables.items() if not problem.complete(n))
-            about = tuple((v,) for v in unknown if v.name not in template.skippable)
+            predicted = template.outputs.keys() - problem.observed
+            about = tuple((v,) for v in unknown if v.name not in template.skippable - predicted)
         options = self.collapse, self.smoother, self.lag, self.varying, about
         bind = functools.partial(ChainStep, problem, *options)
         return sliced.bound(
@@ -121,6 +122,9 @@ class ChainRecurrence(Recurrence[ChainStep]):
     def ahead(self, problem: Problem | None) -> tuple[Self, Problem | None]:
         """Predict with no window, and with a belief about every variable that has had data."""
         gappy = problem and readings.with_gaps(problem, problem.observed)
+        if gappy is not None:  # a factor that skips gaps predicts only what has no data at all
+            kept = {k: x for k, x in gappy.observed.items() if k not in gappy.template.outputs}
+            gappy = replace(gappy, observed=kept)
         return replace(self, lag=0, predicting=True), gappy
 
     def take_over(self, stepper: Stepper[ChainStep], last: Snapshot[ChainStep], redo: bool) -> int:

@@ -11,7 +11,7 @@ from factorgraph.engine.tree import Array
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.messages import Forward, realigned, shape
 from factorgraph.layout.sliced.slices import Frontier
-from factorgraph.messages import discrete, mixture
+from factorgraph.messages import discrete, mixture, sources
 from factorgraph.messages.discrete import Axes, Potential, Weights, align, others
 from factorgraph.messages.elimination import Update, condition
 from factorgraph.messages.gaussian import Gaussian, Moments, Root, Rooted, retilted, stack
@@ -30,11 +30,15 @@ class Reading(NamedTuple):
 
 
 class Tilt(NamedTuple):
-    """What a `tilted` rule gave, and every Gaussian of the clique once it is applied."""
+    """A factor's mass, and then the vector that it is `about` and every Gaussian of the clique.
+
+    `resolved` counts the flat entries that it has fixed.
+    """
 
     log_mass: Array
-    moments: Moments
+    about: Gaussian
     vectors: dict[Hashable, Gaussian]
+    resolved: Array = None
 
 
 class Collapsed(NamedTuple):
@@ -81,7 +85,28 @@ def tilt(
     about = stack([port for port in ports.values() if isinstance(port, Gaussian)])
     moments = Moments(mean, cov)
     moved = {key: retilted(vector, about, moments, source) for key, vector in vectors.items()}
-    return Tilt(log_mass, moments, moved)
+    return Tilt(log_mass, Gaussian.of(mean, {source: linalg.root(cov)}), moved)
+
+
+def reweigh(
+    rule: Callable[..., tuple[Gaussian, sources.Reweighted]],
+    source: Hashable,
+    ports: Mapping[str, Any],
+    vectors: Mapping[Hashable, Gaussian],
+) -> Tilt:
+    """Apply a rule that gives a new belief about some sources, and move all that they reach."""
+    about, found = rule(**ports)
+    moved = {key: found.moved(vector, about, source) for key, vector in vectors.items()}
+    return Tilt(found.log_mass, found.moved(about, about, source), moved, found.resolved)
+
+
+def read_early(
+    readings: Sequence[tuple[Gaussian, Reading]], rivals: int
+) -> tuple[Gaussian, sources.Reweighted]:
+    """Condition on some residuals, as a rule for `reweigh`."""
+    residual = stack([vector for vector, _ in readings])
+    found = update(readings, [sources.sources_of(residual)], [], None, rivals=rivals)
+    return residual, sources.Reweighted(found.log_likelihood, found.kept, found.resolved)
 
 
 def update(

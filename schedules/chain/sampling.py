@@ -62,7 +62,7 @@ def posterior_samples(
         smoother.runner.run(workspace, problem.compiled)
         posterior = smoother.result(many, workspace)
         values |= {variable.name: np.asarray(posterior[variable]) for variable in reals}
-    return labelled_draws(many, values, n)
+    return labelled_draws(many, values, n, rng)
 
 
 def samples(
@@ -74,7 +74,8 @@ def samples(
     ancestral = _ancestral(many)
     if ancestral.runner is None:
         return posterior_samples(problem, collapse, n, seed)
-    return labelled_draws(many, ancestral.draw(many, generator(seed)), n)
+    rng, gaps = generator(seed), problem.template.outputs.keys() & problem.observed
+    return labelled_draws(many, ancestral.draw(many, rng), n, rng if gaps else None)
 
 
 def is_ancestral(problem: Problem, n: int | None) -> bool:

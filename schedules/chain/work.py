@@ -74,6 +74,8 @@ class SliceWork(Sender):
         super().__init__()
         self.tables: list[SliceTable] = []
         self.updates: dict[SliceClique, Edge] = {}
+        #: For each clique: counts of the flat entries that were fixed before its update.
+        self.resolved: dict[SliceClique, list[Any]] = {clique: [] for clique in phase.cliques}
         self.modes = {clique: clique.modes for clique in phase.cliques}
         #: The number of the table that holds each clique's likelihood.
         self.likelihoods: dict[SliceClique, int] = {}
@@ -100,7 +102,10 @@ class SliceWork(Sender):
         )
         readings: dict[Hashable, rules.Reading] = {}
         for kind, subject in clique.moves if self.context.noise else plates.moves(clique, kept):
-            if isinstance(subject, Plate):
+            if kind in ("tilt", "correct") and subject.factor.has.reweighted:
+                vectors = self._read_early(clique, vectors, readings)
+                vectors = self._reweigh(clique, kind, subject, vectors)
+            elif isinstance(subject, Plate):
                 vectors[subject], readings[subject] = self._plate(
                     subject, kind == "define", modes, vectors
                 )
@@ -320,14 +325,43 @@ class SliceWork(Sender):
     ) -> dict[Hashable, Any]:
         rule = functools.partial(rules.tilt, instance.factor.rules.tilted, instance)
         args = [self.context.port_inputs.ports(instance, modes, vectors), vectors]
-        edge = self.send(
-            str(instance),
-            "match moments",
-            rule,
-            args,
-            TiltFamily(self.labels, modes, instance),
-            instance.factor,
-        )
+        view = TiltFamily(self.labels, modes, instance)
+        edge = self.send(str(instance), "match moments", rule, args, view, instance.factor)
+        return self._tilted(edge, modes, vectors)
+
+    def _reweigh(
+        self, clique: SliceClique, kind: str, subject: Instance | Plate, vectors: dict[Any, Any]
+    ) -> dict[Hashable, Any]:
+        modes, factor, port_inputs = self.modes[clique], subject.factor, self.context.port_inputs
+        own: Any = factor.rules.corrected if kind == "correct" else factor.rules.reweighted
+        if isinstance(subject, Plate):
+            own = functools.partial(own, len(subject.members))
+            ports = port_inputs.stacked(subject.members, modes, vectors)
+        else:
+            ports = port_inputs.ports(subject, modes, vectors)
+        rule = functools.partial(rules.reweigh, own, (kind, subject))
+        view = TiltFamily(self.labels, modes, subject)
+        edge = self.send(str(subject), "match moments", rule, [ports, vectors], view, factor)
+        self.resolved[clique].append(part(edge, "resolved"))
+        return self._tilted(edge, modes, vectors)
+
+    def _read_early(
+        self, clique: SliceClique, vectors: dict[Any, Any], readings: dict[Hashable, rules.Reading]
+    ) -> dict[Hashable, Any]:
+        """Condition on any waiting `readings` now, and take them off the list."""
+        if not readings:
+            return vectors
+        modes, rest = self.modes[clique], {k: x for k, x in vectors.items() if k not in readings}
+        waiting = [(vectors[key], readings.pop(key)) for key in list(readings)]
+        rule = functools.partial(rules.reweigh, rules.read_early, "readings")
+        args = [{"readings": waiting, "rivals": len(modes)}, rest]
+        view = TiltFamily(self.labels, modes, None)
+        edge = self.send("readings", "condition on the readings", rule, args, view)
+        self.resolved[clique].append(part(edge, "resolved"))
+        return self._tilted(edge, modes, rest)
+
+    def _tilted(self, edge: Edge, modes: Axes, vectors: dict[Any, Any]) -> dict[Hashable, Any]:
+        """Add a `Tilt`'s mass to the tables, and return its vectors."""
         self.add_table(
             modes, Derived(functools.partial(rules.table, modes), part(edge, "log_mass"))
         )

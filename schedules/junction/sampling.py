@@ -47,7 +47,7 @@ def samples(
         if variable.kind == "real" and not problem.complete(variable.name):
             shape = (*many.batch_shape, *layout.shape(variable), -1)
             values[variable.name] = reals[..., layout.cells_of(variable.name)].reshape(shape)
-    return labelled_draws(many, values, n)
+    return labelled_draws(many, values, n, rng)
 
 
 def _by_conditionals(

@@ -16,6 +16,8 @@ from factorgraph.messages.information import integrate, leading, trailing
 from factorgraph.schedules.loopy.gaussians import Equations, Linear, Real, rows_of
 from factorgraph.schedules.loopy.rules import Port, Proposal, TiltedJoint
 
+#: A direction that a factor leaves flat gets this many times the variance of the others.
+WIDE = 1e6
 #: Gives a rule's ports, from a Gaussian for each port with reals and some lanes of the inputs.
 Arguments = Callable[[dict[int, Gaussian], Tree], dict[str, Any]]
 
@@ -211,6 +213,42 @@ class Tilted(NonlinearRule):
 
         moments = Moments(whole.mean, whole.cov, np.zeros(whole.cov.shape))
         return tree.apply(either, joint._replace(moments=moments), other)
+
+
+class Reweighing(NonlinearRule):
+    """A factor with a `reweighted` rule, which takes flat cavities too.
+
+    What it leaves flat has no moments. That is made wide instead, in a provisional message.
+    """
+
+    def joint(self, cavities: Array, held: Array, numbers: Inputs) -> TiltedJoint:
+        """Ask the factor for the belief about the cavities' sources."""
+        return self._joint(cavities, held, numbers)[0]
+
+    def propose(
+        self, cavities: Array, held: Array, numbers: Tree, restricted: Array = 0.0
+    ) -> Proposal:
+        """Project the factor's belief onto each port's family."""
+        joint, widened = self._joint(cavities, held, numbers)
+        return self.project(joint, cavities, held, restricted)._replace(provisional=widened)
+
+    def _joint(self, cavities: Array, held: Array, numbers: Inputs) -> tuple[TiltedJoint, Array]:
+        incoming, log_weight = self.incoming(cavities, held)
+        vectors, bounded = {}, True
+        for i, rows in incoming.items():
+            found = integrate(rows)[0]
+            mean, R, free = map(self.first, found.solved())
+            vectors[i] = Gaussian.of(mean, {i: R + free}, {i: (free != 0).any(-1)})
+            log_weight = log_weight + found.log_volume
+            bounded = bounded & self.first((found.precision >= 0).all(0))
+        about, new = self._rule(**self.arguments(vectors, numbers))
+        whole = new.moved(stack(list(vectors.values())), about, "tilted")
+        cov, free = whole.cov, whole.free
+        sizes = [np.trace(x, 0, -2, -1)[..., None, None] for x in (cov, free)]
+        width = WIDE * np.where(sizes[0] > 0, sizes[0], 1.0) / np.maximum(sizes[1], 1e-100)
+        log_mass = self.first(log_weight) + np.where(bounded, new.log_mass, 0.0)
+        joint = TiltedJoint(log_mass, Moments(whole.mean, cov + width * free), bounded)
+        return joint, (sizes[1] > 0).any(tuple(range(1, cov.ndim)))
 
 
 def _is_flat(joint: TiltedJoint) -> Array:

@@ -24,7 +24,7 @@ from factorgraph.schedules.loopy.factor_groups import (
     structured_columns,
 )
 from factorgraph.schedules.loopy.gaussians import Equations, Linear, Real
-from factorgraph.schedules.loopy.matching import Inputs, Linearised, Mixed, Tilted
+from factorgraph.schedules.loopy.matching import Inputs, Linearised, Mixed, Reweighing, Tilted
 from factorgraph.schedules.loopy.rules import Rule, cavity
 from factorgraph.schedules.loopy.tables import Structured, Tables, Tabulated
 
@@ -253,7 +253,9 @@ class Network:
         if child in part.port and not self.layout.joined[part.group.sites[0, child]]:
             line.child = part.port[child]
         rule: Rule = line
-        if name == "tilted":
+        if factor.has.reweighted:
+            rule = Reweighing(part.ports, self.by_max, factor.rules.reweighted, part.arguments)
+        elif name == "tilted":
             rule = tilted = Tilted(part.ports, self.by_max, own, part.arguments)
             tilted.fallback = line if hidden and factor.has.forward else None
         return self._rule_group(rule, part.clusters, [part], lambda data: Inputs(part.inputs(data)))

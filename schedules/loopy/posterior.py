@@ -85,14 +85,14 @@ class LoopyPosterior(Posterior):
         for cluster in np.flatnonzero(state.improper[0])[:1]:
             raise ImproperError(f"Nothing pins down {state.layout.name(cluster)}. Give it a prior.")
         many = with_draws(problem, n)
-        lead = many.batch_shape
+        lead, rng = many.batch_shape, generator(seed)
         with np.errstate(all="ignore"):
-            cells = Draws(state, n or 1, generator(seed)).values
+            cells = Draws(state, n or 1, rng).values
         values = {
             v.name: cells[..., sites.cells_of(v.name)].reshape(*lead, *sites.shape(v), v.size)
             for v in hidden
         }
-        return labelled_draws(many, values, n)
+        return labelled_draws(many, values, n, rng)
 
     def _belief(self, refs: Sequence[Ref]) -> Belief:
         for ref in refs:

@@ -159,4 +159,5 @@ def _one_slice(template: Template) -> Template:
         variable.over = tuple(dim for dim in variable.over if dim != TIME)
     sliced = Template(variables, (), {}, implied=template.implied)
     sliced.dims = template.dims  # so that data with an axis of time are refused, not batched
+    sliced.counting = template.counting
     return sliced

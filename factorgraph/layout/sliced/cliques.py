@@ -22,9 +22,10 @@ class Move(NamedTuple):
     ``define`` adds a slot by its factor's `forward` rule, and ``flat`` adds one without a factor.
     ``alias`` pins a copy. ``constrain`` makes a `forward` rule's residual a reading of zero,
     ``observe`` does so for a slot's partial data, and ``tilt`` applies a `tilted` rule.
+    ``correct`` puts a factor's true noise in place of the Gaussian that defined its slot.
     """
 
-    kind: Literal["define", "flat", "alias", "constrain", "observe", "tilt"]
+    kind: Literal["define", "flat", "alias", "constrain", "observe", "tilt", "correct"]
     subject: Any
 
 
@@ -88,7 +89,8 @@ def cliques(
             modes = union(selectors, modes)
         flats = [slot for kind, slot in moves if kind == "flat"]
         flat = bool(flats) or (carried and before.flat)
-        if flat and (inexact := [each for each in own if not each.factor.linear]):
+        inexact = [each for each in own if not (each.factor.linear or each.factor.has.reweighted)]
+        if flat and inexact:
             names = ", ".join(sorted({slot.name for slot in flats or before.reals}))
             hint = (
                 " If the node is a distribution, name the port that it is of as its `child`. If "
@@ -122,8 +124,12 @@ def _moves(
     fresh: Sequence[Slot],
     aliases: Sequence[Slot],
 ) -> list[Move]:
-    """Order factors parents first. A slot that no factor can bring in starts flat."""
+    """Order factors parents first. A slot that no factor can bring in starts flat.
+
+    Factors that work on the sources come last, where the beliefs about their ports are narrowest.
+    """
     moves: list[Move] = []
+    last: list[Move] = []
     factors = {}
     for each in instances:
         child = each.defines if each.factor.has.forward else None
@@ -135,8 +141,12 @@ def _moves(
             moves += [Move("observe", slot)] * (slot.name in grounding.observed)
         elif factor is not None:
             name, _ = factor.factor.rule("forward", "tilted", needed=_need(factor))
-            moves.append(Move("constrain" if name == "forward" else "tilt", factor))
-    return moves
+            move = Move("constrain" if name == "forward" else "tilt", factor)
+            (last if factor.factor.has.reweighted else moves).append(move)
+    for each in (x for kind, x in moves if kind == "define" and x.factor.has.corrected):
+        read = sum(each.defines in other.reals for other in instances) > 1
+        last += [Move("correct", each)] * (read or each.defines.name in grounding.observed)
+    return moves + last
 
 
 def _need(instance: Instance) -> str:

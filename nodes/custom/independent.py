@@ -1,0 +1,141 @@
+"""The base of nodes whose outputs are independent given one affine expression."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from factorgraph.engine import linalg, tree
+from factorgraph.engine.tree import Array
+from factorgraph.errors import GraphError
+from factorgraph.expressions import Affine
+from factorgraph.factor import Factor
+from factorgraph.messages import sources
+from factorgraph.messages.gaussian import OWN, Gaussian, stack
+from factorgraph.messages.sources import Reweighted, Site
+from factorgraph.nodes.custom import scalar
+from factorgraph.rules import Required
+
+
+class Terms(NamedTuple):
+    """A log density as the sum of ``likelihood.log(argument) + constant`` over what is `seen`."""
+
+    argument: Any
+    likelihood: Any
+    constant: Array
+    seen: Array
+
+
+class Independent(Factor):
+    """A product of one term for each component of the child ``out``.
+
+    A subclass gives the `terms`. They are integrated one at a time, so the work is linear in their
+    number, and a missing component takes out only its own.
+    """
+
+    child = "out"
+    skips_gaps = True
+    size: int
+
+    def terms(self, **ports: Any) -> Terms:
+        """Return the log density's terms, each (..., size)."""
+        raise NotImplementedError
+
+    @property
+    def effort(self) -> int:
+        """Roughly how many ordinary messages one of this node's costs in NumPy."""
+        return 4 * self.size
+
+    @property
+    def resolution(self) -> float:
+        """How far the moments may jump, as the outputs are revisited once more or once less."""
+        return 1e-5 if self.size == 1 else sources.SETTLED / 10
+
+    def check(self) -> None:
+        """Require every port to have the size of ``out``, or to be one number for all."""
+        out = self.ports["out"]
+        if self.defines is not None and self.defines.variable.kind == "input":
+            raise GraphError(
+                f"{out} is an input, so it has no distribution. Declare it with g.real."
+            )
+        self.size = n = out.size or 1
+        for name, port in self.ports.items():
+            shape = (port.size or 1,) if isinstance(port, Affine) else port.shape
+            if shape not in ((), (1,), (n,)):
+                raise GraphError(
+                    f"{out} has {n} components, but its {name} has shape {shape}. Give one number "
+                    "for each, or one for all. For one per state use fg.select; for one per step, "
+                    "a DataArray with a 'time' axis."
+                )
+
+    def rule(self, *names: Required, needed: str) -> tuple[Required, Callable[..., Any]]:
+        """As for any factor, but `tilted` comes first: `forward` gives only two moments."""
+        return super().rule(*sorted(names, key=lambda name: name != "tilted"), needed=needed)
+
+    def log_density(self, **ports: Array) -> Array:
+        """The sum of the terms that have a reading."""
+        x, likelihood, constant, seen = self.terms(**ports)
+        return np.where(seen, likelihood.log(x) + constant, 0.0).sum(-1)
+
+    def expected_log_density(self, **ports: Any) -> Array:
+        """The same, averaged over the belief about each term's argument."""
+        x, likelihood, constant, seen = self.terms(**ports)
+        logs = scalar.average(lambda each, at: each.log(at), likelihood, *marginals(x))
+        return np.where(seen, logs + constant, 0.0).sum(-1)
+
+    def reweighted(self, members: int = 0, **ports: Any) -> tuple[Gaussian, Reweighted]:
+        """The terms' argument, and the belief about its sources times each term in turn."""
+        return self._reweighted(self.terms(**ports), members)
+
+    def tilted(self, **ports: Any) -> tuple[Array, Array, Array]:
+        """The moments of the unknown ports, as their sources move."""
+        argument, found = self.reweighted(**ports)
+        whole = stack([port for port in ports.values() if isinstance(port, Gaussian)])
+        whole = found.moved(whole, argument, "tilted")
+        return found.log_mass, whole.mean, whole.cov
+
+    def _reweighted(
+        self, terms: Terms, members: int = 0, sites: Site | None = None
+    ) -> tuple[Gaussian, Reweighted]:
+        if terms.argument.size < self.size:
+            terms = terms._replace(argument=terms.argument.scaled(np.ones(self.size)))
+        if members:
+            terms = _end_to_end(terms, members, self.size)
+        x, likelihood, constant, seen = terms
+        if sites is not None:  # one that stays, as where nothing reads the child, gains no constant
+            sites = sites._replace(value=sites.value - constant)
+            return x, sources.one_at_a_time(x, scalar.match, likelihood, seen, sites)
+        found = sources.one_at_a_time(x, scalar.match, likelihood, seen)
+        return x, found._replace(log_mass=found.log_mass + np.where(seen, constant, 0.0).sum(-1))
+
+    def _noise(self, variance: Array, shared: Array = None) -> Gaussian:
+        """Return independent noise for each output, plus any that has the covariance `shared`."""
+        variance = (variance + np.zeros(self.size))[..., None]
+        if shared is None:
+            return Gaussian.of(np.zeros(self.size), {OWN: np.sqrt(variance) * np.eye(self.size)})
+        root = linalg.cholesky(variance * np.eye(self.size) + shared)
+        return Gaussian.of(np.zeros(self.size), {OWN: root})
+
+
+def marginals(vector: Gaussian | Array) -> tuple[Array, Array]:
+    """Return the mean and the variance of each component. That of an array is the number 0."""
+    if not isinstance(vector, Gaussian):
+        return vector, 0.0
+    squares = [(root * root).sum(-2) for root in vector.roots.values()]
+    return vector.mean, sum(squares, np.zeros(vector.size))
+
+
+def _end_to_end(terms: Terms, members: int, size: int) -> Terms:
+    """Turn a first axis of a plate's members into more components."""
+    argument = terms.argument
+    rank = max(np.ndim(x) for x in (argument.mean, terms.seen, *tree.leaves(terms.likelihood)))
+
+    def joined(x: Array, core: int = 0) -> Array:
+        x = np.reshape(x, (1,) * (rank + core - np.ndim(x)) + np.shape(x))
+        x = np.moveaxis(np.broadcast_to(x, (members, *x.shape[1:-1], size)), 0, -2)
+        return x.reshape(*x.shape[:-2], -1)
+
+    roots = {source: joined(root, 1) for source, root in argument.roots.items()}
+    return Terms(
+        Gaussian.of(joined(argument.mean), roots, argument.flat), *tree.apply(joined, terms[1:])
+    )

@@ -1,0 +1,137 @@
+"""The moments of a Gaussian times a likelihood of one number, whose shape is known.
+
+`integration` must search for a density. Here the derivatives give the mode and the likelihood says
+where its own peak is, so one visit to a grid that is fine around both is enough at any scale.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from factorgraph.engine import linalg, tree
+from factorgraph.engine.control import cond, loop
+from factorgraph.engine.tree import Array, Tree
+from factorgraph.messages import quadrature
+from factorgraph.messages.elimination import HALF_LOG_TWO_PI
+
+#: The points for a product that is nearly Gaussian, and for any other.
+FEW, MANY = 16, 160
+#: The grid reaches this many of the Gaussian's standard deviations beyond the mode and the peak.
+REACH = 9.0
+#: The most steps towards the mode. Doubling and then halving them crosses any gap.
+MOST_STEPS = 400
+
+
+class Likelihood(Protocol):
+    """A tuple of arrays that make a function of one number x, elementwise."""
+
+    def log(self, x: Array) -> Array:
+        """Return the log, less any constant."""
+
+    def slopes(self, x: Array) -> tuple[Array, Array]:
+        """Return the log's derivative, and a curvature that is positive."""
+
+    def landmarks(self) -> tuple[Array, Array, Array, Array]:
+        """Return ``peak, width, smooth, window``.
+
+        The function peaks, or has its edge, within about a `width` of `peak`. A product that is
+        narrower than `smooth` is nearly Gaussian. A flat belief is integrated over a Gaussian
+        `window` about the peak.
+        """
+
+
+def match(
+    likelihood: Likelihood, mean: Array, variance: Array, flat: Array = np.False_
+) -> tuple[Array, Array, Array]:
+    """Return the log mass of ``N(mean, variance)`` times a likelihood, its shift and its variance.
+
+    Where the belief is `flat`, it has density one.
+    """
+    peak, width, smooth, window = likelihood.landmarks()
+    centre, variance = np.where(flat, peak, mean), np.where(flat, window * window, variance)
+    mode, scale = _mode(likelihood, centre, 1 / variance, smooth)
+    spread = tree.apply(lambda x: x[..., None], likelihood)
+
+    def moments(points: Array, log_volumes: Array) -> tuple[Array, Array, Array]:
+        """Integrate on some points that are measured from the mode."""
+        away = mode[..., None] + points
+        logs = spread.log(centre[..., None] + away) - (0.5 / variance)[..., None] * away * away
+        top = linalg.peak(logs + log_volumes, -1)
+        weights = np.exp(logs + log_volumes - top)
+        total = weights.sum(-1)
+        first = (weights * points).sum(-1) / total
+        gaps = points - first[..., None]
+        return np.log(total) + top[..., 0], first, (weights * gaps * gaps).sum(-1) / total
+
+    def nearly_gaussian() -> tuple[Array, Array, Array]:
+        (nodes,), weights = quadrature.gauss_hermite(1, FEW)
+        return moments(scale[..., None] * nodes, np.log(weights) + nodes**2 / 2 + HALF_LOG_TWO_PI)
+
+    def any_shape() -> tuple[Array, Array, Array]:
+        return moments(*_two_foci(scale, peak - centre - mode, width, REACH * np.sqrt(variance)))
+
+    log_total, first, second = cond((scale < smooth).all(), nearly_gaussian, any_shape)
+    log_mass = log_total + np.log(scale / np.sqrt(np.where(flat, 1.0, 2 * np.pi * variance)))
+    return log_mass, (centre - mean) + mode + first, second
+
+
+def average(
+    function: Callable[[Any, Array], Tree], likelihood: Likelihood, mean: Array, variance: Array
+) -> Tree:
+    """Return the mean of ``function(likelihood, x)`` for a Gaussian x that has been read."""
+    if isinstance(variance, float):
+        return function(likelihood, mean)
+    (nodes,), weights = quadrature.gauss_hermite(1, 2 * FEW)
+    points = mean[..., None] + np.sqrt(variance)[..., None] * nodes
+    found = function(tree.apply(lambda x: x[..., None], likelihood), points)
+    return tree.apply(lambda values: (values * weights).sum(-1), found)
+
+
+def _mode(
+    likelihood: Likelihood, centre: Array, precision: Array, smooth: Array
+) -> tuple[Array, Array]:
+    """Return how far the product's nearest mode is from the centre, and its scale there.
+
+    Newton's steps are taken while they shrink. Otherwise the step doubles until the mode is
+    bracketed, and then the bracket is halved.
+    """
+
+    def step(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, low, high, last, proposed = state[:5]
+        slope, curvature = likelihood.slopes(centre + x)
+        slope, curvature = slope - precision * x, curvature + precision
+        newton, rising = slope / curvature, slope > 0
+        close = (slope * newton < 1e-2) & (abs(newton) < 0.2 * smooth)
+        done = ~(slope * slope > 1e-2 * precision) | close
+        low, high = np.where(rising, x, low), np.where(rising, high, x)
+        far = np.where(rising, high, low)
+        other = np.where(abs(far) < np.inf, (far - x) / 2, 2 * last)
+        good = done | ((abs(newton) < 0.6 * abs(proposed)) & (abs(newton) < abs(far - x)))
+        move = np.where(good, newton, other)
+        return x + move, low, high, move, newton, curvature, done
+
+    zero = np.zeros(np.shape(centre + precision))
+    start = zero, zero - np.inf, zero + np.inf, zero, zero + np.inf, zero, zero > 0
+    mode, *_, curvature, _ = loop(MOST_STEPS, step, start, until=lambda state: state[-1].all())
+    return mode, 1 / np.sqrt(curvature)
+
+
+def _two_foci(scale: Array, other: Array, width: Array, reach: Array) -> tuple[Array, Array]:
+    """Return points that crowd around zero and around `other`, and their log volumes in `scale`s.
+
+    They are evenly spaced in ``u = arcsinh(x / scale) + arcsinh((x - other) / width)``, which is a
+    quadratic equation for x.
+    """
+    ends = np.minimum(other, 0.0) - reach, np.maximum(other, 0.0) + reach
+    low, high = (np.arcsinh(x / scale) + np.arcsinh((x - other) / width) for x in ends)
+    scale, other, width, low, gap = (
+        x[..., None] for x in (scale, other, width, low, (high - low) / (MANY - 1))
+    )
+    half = np.exp(0.5 * (low + gap * np.arange(MANY)))
+    a, b = scale * half + width / half, scale / half + width * half
+    far = abs(other) + np.sqrt(other * other + a * b)
+    first = half * np.where(other > 0, far / a, b / far)  # exp(arcsinh(x / scale))
+    second = half * half / first
+    density = 2 / (first + 1 / first) + 2 * scale / (width * (second + 1 / second))
+    return 0.5 * scale * (first - 1 / first), np.log(gap / density)

@@ -1,0 +1,117 @@
+"""Noise with heavy tails, for readings with outliers and for states that jump."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from factorgraph.engine.tree import Array
+from factorgraph.errors import GraphError
+from factorgraph.expressions import affine, coefficient
+from factorgraph.messages.gaussian import Gaussian
+from factorgraph.messages.sources import Reweighted, Site
+from factorgraph.nodes.custom.independent import Independent, Terms
+
+#: The variance is ``dof / (dof - 2)`` squared scales. Where a Gaussian must stand for the noise,
+#: that divisor is taken to be at least this.
+LEAST_EXCESS = 0.1
+
+
+class Misses(NamedTuple):
+    """The likelihood of a residual x: ``(1 + (x / scale) ** 2 / dof) ** (-(dof + 1) / 2)``."""
+
+    scale: Array
+    dof: Array
+
+    def log(self, x: Array) -> Array:
+        """Return the log, less a constant."""
+        return -0.5 * (self.dof + 1) * np.log1p(x * x / (self.dof * self.scale * self.scale))
+
+    def slopes(self, x: Array) -> tuple[Array, Array]:
+        """Return the log's derivative, and the weight that reweighted least squares gives x."""
+        weight = (self.dof + 1) / (self.dof * self.scale * self.scale + x * x)
+        return -weight * x, weight
+
+    def landmarks(self) -> tuple[Array, Array, Array, Array]:
+        """Return the peak, width, smooth and window."""
+        width = self.scale * np.sqrt(self.dof / (self.dof + 1))
+        return 0.0, width, 0.3 * width, 1e6 * width
+
+
+class StudentT(Independent):
+    """``out = mean + scale * noise``, where each component's noise is an independent Student's t.
+
+    Parameters
+    ----------
+    out
+        A real variable, or any affine expression of several.
+    mean
+        An array, or an affine expression of real variables and inputs.
+    scale
+        Positive, for each component or for all. It is in the units of `out`, not their square.
+    dof
+        The degrees of freedom, likewise. One gives Cauchy noise, and many give Gaussian noise.
+
+    Any array here may be a `Parameter`, vary with time, or be picked by `fg.select`.
+    """
+
+    additive = True
+    mean_port = "mean"
+    port_axes: ClassVar = dict.fromkeys(["mean", "scale", "dof"], ("out",))
+
+    def __init__(self, out: Any, mean: Any, scale: Any, dof: Any) -> None:
+        super().__init__(
+            out=affine(out),
+            mean=affine(mean),
+            scale=coefficient(scale, f"the scale of {out}"),
+            dof=coefficient(dof, f"the degrees of freedom of {out}"),
+        )
+
+    def clean(self, port: str, values: np.ndarray) -> np.ndarray:
+        """Require a positive scale and degrees of freedom."""
+        if (values <= 0).any():
+            raise GraphError(f"the {port} must be positive, not {values.min():g}.")
+        return values
+
+    def terms(self, out: Any, mean: Any, scale: Array, dof: Array) -> Terms:  # type: ignore[override]
+        """The log density of ``out - mean``."""
+        from scipy.special import gammaln
+
+        seen = np.ones(self.size, bool)
+        if not isinstance(out, Gaussian):
+            seen = ~np.isnan(out)
+            out = np.where(seen, out, 0.0)
+        noise = self._misses(scale, dof)
+        half = noise.dof / 2
+        # For many degrees of freedom the two logs cancel, and their series is better.
+        ratio = gammaln(half + 0.5) - gammaln(half) - 0.5 * np.log(half)
+        ratio = np.where(half > 1e3, (1 / (192 * half * half) - 1 / 8) / half, ratio)
+        return Terms(out - mean, noise, ratio - np.log(np.sqrt(2 * np.pi) * noise.scale), seen)
+
+    def forward(self, mean: Gaussian | Array, scale: Array, dof: Array) -> Gaussian:
+        """``mean + noise``, for a Gaussian noise of the same variance."""
+        return mean + self._noise(self._variance(scale, dof))
+
+    def corrected(self, **ports: Any) -> tuple[Gaussian, Reweighted]:
+        """As `reweighted`, for a belief that holds the noise of `forward` in place of this one."""
+        sites = Site.normal(self._variance(ports["scale"], ports["dof"]))
+        return self._reweighted(self.terms(**ports), sites=sites)
+
+    def draw(self, noise: Array, mean: Array, scale: Array, dof: Array) -> Array:
+        """Bailey's polar method. The noise's first digits give the radius, the rest the angle."""
+        from scipy.special import erfc
+
+        scale, dof = self._misses(scale, dof)
+        radius = np.sqrt(dof * np.expm1(-2 / dof * np.log(erfc(abs(noise) / np.sqrt(2)))))
+        turns = 2.0**20 * abs(noise)
+        return mean + scale * np.sign(noise) * radius * np.cos(
+            np.pi / 2 * (turns - np.floor(turns))
+        )
+
+    def _misses(self, scale: Array, dof: Array) -> Misses:
+        """Return the scale and the degrees of freedom, each with an axis of components."""
+        given = {"scale": scale, "dof": dof}
+        return Misses(*(x if self.ports[k].shape else x[..., None] for k, x in given.items()))
+
+    def _variance(self, scale: Array, dof: Array) -> Array:
+        scale, dof = self._misses(scale, dof)
+        return scale * scale * (1 + 2 / np.maximum(dof - 2, LEAST_EXCESS))

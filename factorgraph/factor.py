@@ -13,9 +13,9 @@ import numpy as np
 from factorgraph.coefficients import Values
 from factorgraph.engine.auditing import Function, defined
 from factorgraph.engine.pickling import is_toolkits
-from factorgraph.engine.pinning import Pin
+from factorgraph.engine.pinning import Pin, Session
 from factorgraph.errors import GraphError, MissingRuleError
-from factorgraph.expressions import Affine, Coefficient
+from factorgraph.expressions import Affine, Coefficient, Varying
 from factorgraph.indexes.matching import Along
 from factorgraph.roles import Roles
 from factorgraph.rules import TRACED, Capabilities, Flags, Required, Rules
@@ -25,7 +25,9 @@ from factorgraph.variables import TIME, UNNAMED, Ref, is_random
 #: The axis along which a factor with plain index arrays in ``.at`` is repeated.
 ENTRY = "entry"
 #: What a factor holds about its place in a graph, as opposed to the options that its rules read.
-PLACEMENT = frozenset({"ports", "dims", "entries", "has", "_entry_dim", "_pin", "_pin_index"})
+PLACEMENT = frozenset(
+    {"ports", "dims", "entries", "has", "functions", "_entry_dim", "_pin", "_pin_index"}
+)
 #: The toolkit's own factors define their rules on the class, so one record serves all of a kind.
 _built_in_capabilities: Callable[[type], Capabilities] = functools.cache(Capabilities.of)
 
@@ -33,10 +35,10 @@ _built_in_capabilities: Callable[[type], Capabilities] = functools.cache(Capabil
 class Factor(Flags):
     """A node of a graph. A subclass names its ports, and defines some rules and flags.
 
-    A port holds a discrete `Ref`, an `Affine` or a `Coefficient`. A rule is a method such as
-    ``log_density``, ``forward``, ``tilted`` or ``draw``, which takes the ports by name, as arrays
-    with leading axes. A flag is an attribute such as ``child`` or ``linear``. `factorgraph.rules`
-    gives the signature of every rule and the meaning of every flag.
+    A port holds a discrete `Ref`, an `Affine`, a `Coefficient` or a `Varying`. A rule is a method
+    such as ``log_density``, ``forward``, ``tilted`` or ``draw``, which takes the ports by name, as
+    arrays with leading axes. A flag is an attribute such as ``child`` or ``linear``.
+    `factorgraph.rules` gives the signature of every rule and the meaning of every flag.
 
     Attributes
     ----------
@@ -48,6 +50,8 @@ class Factor(Flags):
 
     #: Once in a graph: the dimension that plain index arrays run along.
     _entry_dim = ""
+    #: Once in a graph: the user's functions that its coefficients are computed by.
+    functions: tuple[Callable[..., Any], ...] = ()
     #: In a `Template`: what holds the user's code still, and this factor's place among its roots.
     _pin: Pin | None = None
     _pin_index = 0
@@ -124,17 +128,34 @@ class Factor(Flags):
         clone._pin, clone._pin_index = pin, root
         return clone
 
+    def called(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return one of its `functions` as it was when this factor's template was made."""
+        for i, each in enumerate(self.as_added.functions):
+            if each is function:
+                return self.as_called().functions[i]
+        return function
+
+    def recomputed(self) -> Self:
+        """Return the factor with the numbers that its `functions` give now."""
+        if not self.functions:
+            return self
+
+        def renewed(atom: Any) -> Any:
+            if not (isinstance(atom, Coefficient) and atom.functions):
+                return atom
+            clone = copy.copy(atom)
+            clone.values = self.overridden(atom, {})
+            return clone
+
+        return self.substituted(renewed)
+
     def is_users(self, name: str) -> bool:
         """Tell whether an attribute is the user's code, or is there for that to read."""
         return name == "function" or not (is_toolkits(type(self)) or name in PLACEMENT)
 
     def atoms(self) -> Iterator[Any]:
         """Yield every coefficient and reference, those that select or pick included."""
-        pending = [
-            atom
-            for port in self.ports.values()
-            for atom in (port.atoms() if isinstance(port, Affine) else [port])
-        ]
+        pending = [atom for port in self.ports.values() for atom in port.atoms()]
         for atom in pending:
             yield atom
             inner = atom.selectors if isinstance(atom, Coefficient) else atom.picks.values()
@@ -151,6 +172,16 @@ class Factor(Flags):
         return [atom for atom in self.atoms() if isinstance(atom, Coefficient)]
 
     @property
+    def varying(self) -> list[Varying]:
+        """Every array that is computed from inputs. Their operands are among the `atoms`."""
+        return [
+            each
+            for port in self.ports.values()
+            for each in (port.operands() if isinstance(port, Affine) else [port])
+            if isinstance(each, Varying)
+        ]
+
+    @property
     def defines(self) -> Ref | None:
         """The variable that the factor is the distribution of, if its child is a plain one."""
         port = self.ports[self.child] if self.child else None
@@ -162,8 +193,9 @@ class Factor(Flags):
     @property
     def scheduling(self) -> list[Ref]:
         """The reals that, where they are known, may set the slopes or the noise of `forward`."""
-        parents = (port for name, port in self.ports.items() if name != self.child)
-        atoms = (atom for port in parents if isinstance(port, Affine) for atom in port.atoms())
+        parents = [p for name, p in self.ports.items() if name != self.child]
+        sources = [*(port for port in parents if isinstance(port, Affine)), *self.varying]
+        atoms = (atom for each in sources for atom in each.atoms())
         return [atom for atom in atoms if isinstance(atom, Ref)]
 
     def index_dim(self, index: Any) -> str:
@@ -174,10 +206,7 @@ class Factor(Flags):
     def substituted(self, change: Callable[[Any], Any]) -> Self:
         """Return a copy with each port's coefficients and references passed through `change`."""
         clone = copy.copy(self)
-        clone.ports = {
-            name: port.substituted(change) if isinstance(port, Affine) else change(port)
-            for name, port in self.ports.items()
-        }
+        clone.ports = {name: port.substituted(change) for name, port in self.ports.items()}
         return clone
 
     def resolved(self, implied: dict[str, tuple[Any, ...]] | None = None) -> Self:
@@ -193,7 +222,12 @@ class Factor(Flags):
                 lambda atom: atom.resolved(named) if isinstance(atom, Coefficient) else atom
             )
             coefficients, random = clone.coefficients, [*filter(is_random, clone.ports.values())]
-            if random or any(type(each.source) is not np.ndarray for each in coefficients):
+            varying = clone.varying
+            for computed in varying:
+                computed.write()
+            if functions := {id(f): f for x in (*coefficients, *varying) for f in x.functions}:
+                clone.functions = tuple(functions.values())
+            if random or varying or any(type(x.source) is not np.ndarray for x in coefficients):
                 roles = Roles(clone.ports, clone.port_axes, clone.refs, implied)
                 roles.match()
             clone.check()
@@ -217,7 +251,7 @@ class Factor(Flags):
     def overridden(self, which: Coefficient, parameters: Mapping[str, Any]) -> Values:
         """Return the checked numbers of a coefficient, with other values for some parameters."""
         try:
-            values, own = which.read(which.values.dims, parameters), which.values
+            values, own = which.read(which.values.dims, parameters, self.called), which.values
             if (
                 values.inner
                 and own.dims
@@ -239,6 +273,8 @@ class Factor(Flags):
 
     def spread_over_entries(self, which: Coefficient, rank: int) -> None:
         """Read one axis beyond a fixed `rank` as the axis of the factor's plain index arrays."""
+        if isinstance(which, Varying):
+            return
         values, dim = which.values, self._entry_dim
         extra = len(which.shape) == rank + 1 and dim not in values.dims
         if extra and self.entries.get(dim) == values.shape[0]:
@@ -294,12 +330,13 @@ class Factor(Flags):
 
 def pin(factors: Sequence[Factor]) -> tuple[tuple[Factor, ...], Pin | None]:
     """Return factors whose users' code is held as it is now, and the pin if there is any such."""
-    loose = [factor for factor in factors if factor.runs_users_code and factor._pin is None]
+    loose = [f for f in factors if (f.runs_users_code or f.functions) and f._pin is None]
     if not loose:
         return tuple(factors), None
     ports = {name for of in set(map(type, loose)) for name in dir(of) if name.startswith("to_")}
-    held = Pin(loose, {"function", "_written", *TRACED, *ports} - {"to_saved"})
-    copies = {id(factor): factor.pinned(held, root) for root, factor in enumerate(loose)}
+    held = Pin(loose, {"function", "functions", "_written", *TRACED, *ports} - {"to_saved"})
+    with Session.current():
+        copies = {id(f): f.pinned(held, root).recomputed() for root, f in enumerate(loose)}
     return tuple(copies.get(id(factor), factor) for factor in factors), held
 
 

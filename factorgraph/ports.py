@@ -1,31 +1,37 @@
 """The values of a factor's ports, as arrays or Gaussians, and the factor's weight at them."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from factorgraph.engine.tree import Array
-from factorgraph.expressions import Affine
+from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
 from factorgraph.messages.elimination import condition
 from factorgraph.messages.gaussian import Gaussian, total
 from factorgraph.messages.linear import evaluate
+from factorgraph.variables import Ref
 
 
 def port_values(
     factor: Factor,
     atom: Callable[[Any], Any],
     without: str | None = None,
-    combine: Callable[[Affine, list[Any]], Any] = evaluate,
+    combine: Callable[[Callable[..., Any], list[Any]], Any] = operator.call,
 ) -> dict[str, Any]:
     """Return a factor's ports as its rules take them, except the one named by `without`.
 
     `atom` gives the value of each coefficient and reference, in the order of the ports. A layout
-    whose values exist only once a program runs passes a `combine` that defers `evaluate`.
+    whose values exist only once a program runs passes a `combine` that defers the call of
+    a function on those values.
     """
     return {
-        name: combine(port, [*map(atom, port.atoms())]) if isinstance(port, Affine) else atom(port)
+        name: atom(port)
+        if isinstance(port, Ref | Coefficient)
+        else combine(functools.partial(evaluate, port, owner=factor), [*map(atom, port.atoms())])
         for name, port in factor.ports.items()
         if name != without
     }

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.coefficients import matched
-from factorgraph.expressions import Affine, Coefficient, Term
+from factorgraph.expressions import Affine, Coefficient, Term, Varying
 from factorgraph.indexes.matching import Along, Labelled, counts
 from factorgraph.variables import Ref, is_random
 
@@ -49,7 +49,7 @@ class Roles:
     def match(self) -> None:
         """Give each coefficient its roles, and read its values in their order."""
         for name, port in self._given.items():
-            if isinstance(port, Coefficient):
+            if isinstance(port, Coefficient | Varying):
                 self._match(port, self._declared(name, len(port.shape)))
             elif isinstance(port, Affine):
                 for term in port.terms:
@@ -88,7 +88,7 @@ class Roles:
         maps = [op for op in term.operations if op.kind not in ("*", "[]") and op.by.shape]
         stages = [self._source(term), *([] for _ in maps)]
         stages[-1] = result if not maps or len(maps[-1].by.shape) > 1 else []
-        steps = [("*", term.source)] * isinstance(term.source, Coefficient) + [*term.operations]
+        steps = [("*", term.source)] * term.source.is_array + [*term.operations]
         for kind, by in steps:
             if kind == "[]":
                 continue
@@ -111,10 +111,14 @@ class Roles:
         wide = [tied for tied in axes if any(len(x) > 1 for x in self._along(tied).known)]
         return wide if len(wide) == rank < len(axes) else axes  # a vector for a row or a column
 
-    def _match(self, which: Coefficient, own: Sequence[Tied]) -> None:
-        if which.by_position or isinstance(which.source, np.ndarray):
+    def _match(self, which: Coefficient | Varying, own: Sequence[Tied]) -> None:
+        if isinstance(which, Varying):
+            for operand in (each for each in which.operands if each.is_array):
+                self._match(operand, [[] for _ in operand.shape])
+            which.write()
+        elif which.by_position or isinstance(which.source, np.ndarray):
             return
-        shape = which.values.shape
+        shape = which.shape if isinstance(which, Varying) else which.values.shape
         axes = [*([_variable(ref)] for ref in which.selectors), *own[: len(which.shape)]]
         axes = [*([] for _ in shape[len(axes) :]), *axes][: len(shape)]
         labelled: set[int] = set()
@@ -126,10 +130,9 @@ class Roles:
                     self._learn(axes[i], labels)
                     labelled.add(i)
         roles = [self._along(tied or self._others(n)) for tied, n in zip(axes, shape, strict=True)]
-        which.roles = tuple(
-            role._replace(strict=True) if i in labelled else role for i, role in enumerate(roles)
+        which.arrange(
+            [role._replace(strict=True) if i in labelled else role for i, role in enumerate(roles)]
         )
-        which.values = which.read(which.values.dims)
 
     def _learn(self, tied: Tied, labels: Any) -> None:
         """Check labels along some vectors, and keep any that are new."""

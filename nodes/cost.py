@@ -8,7 +8,7 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
-from factorgraph.expressions import Affine, Coefficient, affine, coefficient
+from factorgraph.expressions import Affine, affine, coefficient, select
 from factorgraph.factor import Factor
 from factorgraph.messages.functions import Applied, argument_ports
 from factorgraph.messages.quadratic import Quadratic, square
@@ -94,16 +94,15 @@ class TableCost(Cost):
                 f"The Cost of {scope} needs one table, with an axis for each variable."
             )
         given = coefficient(weight if table is None else table, "the table of a Cost")
-        super().__init__(table=Coefficient(given.source, (*given.selectors, *scope)))
+        super().__init__(table=select(given, *scope))
 
     def check(self) -> None:
         """Require one axis for each variable."""
         table = self.ports["table"]
         self.spread_over_entries(table, 0)
         if table.shape:
-            raise GraphError(
-                f"the table has shape {table.values.shape}. Give one axis for each variable."
-            )
+            shape = getattr(table, "values", table).shape
+            raise GraphError(f"the table has shape {shape}. Give one axis for each variable.")
 
     def value(self, table: Array) -> Array:
         """The table's entry."""

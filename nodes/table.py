@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
-from factorgraph.expressions import Coefficient, coefficient
+from factorgraph.expressions import Varying, coefficient, select
 from factorgraph.factor import Factor
 from factorgraph.learning import Cells, Counts, Surrogate
 from factorgraph.variables import Ref, require_discrete
@@ -30,14 +30,17 @@ class Table(Factor):
         for variable in scope:
             require_discrete(variable, "Table")
         given = coefficient(values, "the values of a Table")
-        super().__init__(weight=Coefficient(given.source, (*given.selectors, *scope)))
+        super().__init__(weight=select(given, *scope) if scope else given)
 
     def check(self) -> None:
         """Require one axis for each variable."""
         weight = self.ports["weight"]
         self.spread_over_entries(weight, 0)
         states = tuple(ref.variable.size for ref in weight.selectors)
-        if weight.values.shape != states:
+        if isinstance(weight, Varying):
+            if weight.shape:
+                raise GraphError(f"the values have {len(weight.shape)} more axes than variables.")
+        elif weight.values.shape != states:
             raise GraphError(
                 f"the values have shape {weight.values.shape}, but the variables have {states} "
                 "states. Give one axis for each variable, in order."

@@ -40,10 +40,7 @@ FACTORS = {
     "mode.*fg.select": lambda s, x: Categorical(s, np.eye(2)),
     "mode selects its own.*prev": lambda s, x: Categorical(s, fg.select(np.eye(2), s)),
     "power of state.*Nonlinear": lambda s, x: Normal(x, x.prev**2, 1),
-    "'q'.*covariance of state.*whole": lambda s, x: Normal(x, 0, 2 * fg.Parameter("q", 1.0)),
-    "applied to state.prev as a whole": lambda s, x: Normal(
-        x, x.prev @ (fg.Parameter("F", np.eye(2)) @ np.eye(2)), 1
-    ),
+    "state.prev as the covariance of state": lambda s, x: Normal(x, 0, 2 * x.prev),
     "mode.*negative": lambda s, x: Table([s], [1, -1]),
     "mode is discrete": lambda s, x: Normal(x, 2 * s, 1),
     "state is not one": lambda s, x: Categorical(x, [1.0]),

@@ -33,6 +33,9 @@ def _mentions(factor: Factor, variable: Variable) -> Iterator[tuple[Ref, Any]]:
             if isinstance(source, Ref) and source.variable.name == variable.name:
                 indexed = operations and operations[0].kind == "[]"
                 yield source, operations[0].by if indexed else range(variable.size)
+    for operand in (operand for each in factor.varying for operand in each.operands):
+        if isinstance(operand, Ref) and operand.variable.name == variable.name:
+            yield operand, range(variable.size)
 
 
 def _places(ref: Ref, dim: str, size: int, start: int) -> np.ndarray:

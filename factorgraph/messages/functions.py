@@ -15,7 +15,7 @@ from factorgraph.engine.pinning import Pin
 from factorgraph.engine.trace import RECORDER
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.errors import GraphError
-from factorgraph.expressions import Affine, Coefficient, affine, expression
+from factorgraph.expressions import Affine, Coefficient, argument
 from factorgraph.messages.gaussian import Gaussian, end_to_end
 from factorgraph.variables import Ref
 
@@ -31,17 +31,13 @@ def recordings(factor: Any, key: Hashable) -> derivatives.Recordings:
 
 def argument_ports(arguments: Any) -> dict[str, Ref | Affine | Coefficient]:
     """Return a port for each argument of a function: discrete, an array, or else affine."""
-    ports: dict[str, Any] = {}
-    for i, given in enumerate(arguments if isinstance(arguments, list | tuple) else [arguments]):
-        found = expression(given)
-        discrete = isinstance(found, Ref) and found.variable.kind == "discrete"
-        ports[f"arg{i}"] = found if discrete or isinstance(found, Coefficient) else affine(found)
-    return ports
+    every = arguments if isinstance(arguments, list | tuple) else [arguments]
+    return {f"arg{i}": argument(given) for i, given in enumerate(every)}
 
 
 def port_rank(port: Ref | Affine | Coefficient) -> int:
     """Return how many axes one value of a port has."""
-    return len(port.shape) if isinstance(port, Coefficient) else int(isinstance(port, Affine))
+    return int(isinstance(port, Affine)) if isinstance(port, Ref | Affine) else len(port.shape)
 
 
 class Applied:

@@ -8,19 +8,31 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine.tree import Array
-from factorgraph.expressions import Affine, Coefficient, Operation
+from factorgraph.expressions import Affine, Operation, Varying
 from factorgraph.messages.gaussian import Gaussian
 
 
-def evaluate(expression: Affine, atoms: Sequence[Any]) -> Gaussian | Array:
-    """Return the value (..., size) of an expression, given one for each of its `Affine.atoms`."""
+def evaluate(
+    expression: Affine | Varying, atoms: Sequence[Any], owner: Any = None
+) -> Gaussian | Array:
+    """Return the value of an expression in the factor `owner`, given one for each of its atoms."""
     values, terms = iter(atoms), []
+
+    def taken(operand: Any) -> Any:
+        if isinstance(operand, Varying):
+            return operand.evaluate([next(values) for _ in operand.operands], owner)
+        return next(values)
+
+    if isinstance(expression, Varying):
+        return taken(expression)
     for operations, source in expression.terms:
-        value = next(values)
-        if isinstance(source, Coefficient) and not source.shape:
+        value = taken(source)
+        if source.is_array and not source.shape:
             value = value[..., None]
         for operation in operations:
-            value = _apply(operation, None if operation.kind == "[]" else next(values), value)
+            value = _apply(
+                operation, None if operation.kind == "[]" else taken(operation.by), value
+            )
         terms.append(value)
     return functools.reduce(operator.add, terms)
 

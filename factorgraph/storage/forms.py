@@ -15,7 +15,17 @@ import xarray as xr
 from factorgraph.data.problem import Observed, Problem
 from factorgraph.data.series import Series
 from factorgraph.errors import FileError
-from factorgraph.expressions import Affine, Choices, Coefficient, Operation, Parameter, Term
+from factorgraph.expressions import (
+    Affine,
+    Choices,
+    Coefficient,
+    Formula,
+    Operation,
+    Parameter,
+    Term,
+    Varying,
+)
+from factorgraph.expressions.operations import NAMED, is_named
 from factorgraph.factor import PLACEMENT, Factor
 from factorgraph.graph import Graph
 from factorgraph.indexes.axes import Axes
@@ -87,6 +97,22 @@ def _join_coefficient(
     labelled = any(isinstance(value, xr.DataArray) for value in values)
     which.by_position = labelled if by_position is None else by_position
     return which
+
+
+def _split_parameter(which: Parameter) -> dict[str, Any]:
+    bounds = {} if which.bounds is None else {"bounds": which.bounds}
+    return {"name": which.name, "initial": which.value, **bounds}
+
+
+def _split_formula(formula: Formula) -> dict[str, Any]:
+    function = NAMED[formula.function] if is_named(formula.function) else formula.function
+    return {"function": function, **attributes("arguments", "options")(formula)}
+
+
+def _join_formula(function: Any, arguments: Any, options: Any) -> Formula:
+    if isinstance(function, str):
+        function = {name: each for each, name in NAMED.items()}[function]
+    return Formula(function, arguments, options)
 
 
 def _split_affine(expression: Affine) -> dict[str, Any]:
@@ -237,7 +263,10 @@ FORMS = {
     "Dataset": Form(xr.Dataset, labelled.split_dataset, labelled.join_dataset),
     "variable": Form(Variable, attributes("name", "kind", "labels", "over"), _join_variable),
     "reference": Form(Ref, attributes("variable", "delay", "step", "picks"), Ref),
-    "parameter": Form(Parameter, lambda p: {"name": p.name, "initial": p.value}, Parameter),
+    "parameter": Form(Parameter, _split_parameter, Parameter),
+    "formula": Form(Formula, _split_formula, _join_formula),
+    "varying": Form(Varying, attributes("formula"), Varying),
+    "ellipsis": Form(type(...), attributes(), lambda: ...),
     "coefficient": Form(Coefficient, _split_coefficient, _join_coefficient),
     "expression": Form(Affine, _split_affine, _join_affine),
     "template": Form(Template, _split_template, _join_template),

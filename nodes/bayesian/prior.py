@@ -29,6 +29,8 @@ class Prior(Factor):
                 "a DataArray with an axis named after the plate."
             )
         super().__init__(out=out, **ports)
+        if self.varying:
+            raise GraphError(f"{node}({out}) is a prior, so it cannot depend on an input.")
 
     def require_rank(self, port: str, most: int, by_member: bool = False) -> None:
         """Limit a port's axes. With `by_member`, one more runs along the parameter's one plate."""

@@ -164,7 +164,7 @@ def ports_with_inputs(
 def port_atoms(factor: Factor) -> list[Any]:
     """Return what a factor's ports are made of, in order, without their selectors."""
     ports = factor.ports.values()
-    return [x for port in ports for x in (port.atoms() if isinstance(port, Affine) else [port])]
+    return [x for port in ports for x in port.atoms()]
 
 
 def _is_real(atom: Any) -> bool:

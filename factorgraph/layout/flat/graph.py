@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph import memory
 from factorgraph.data.problem import Problem
-from factorgraph.expressions import Affine, Coefficient
+from factorgraph.expressions import Affine, Coefficient, Varying
 from factorgraph.factor import PLACEMENT, Factor
 from factorgraph.layout.flat.groups import Group, Member
 from factorgraph.layout.flat.names import FactorNames
@@ -76,10 +76,7 @@ def _signature(factor: Factor, atoms: list[Any]) -> Any:
         )
         for atom in atoms
     )
-    ports = tuple(
-        (name, _form(port) if isinstance(port, Affine) else None)
-        for name, port in factor.ports.items()
-    )
+    ports = tuple((name, _form(port)) for name, port in factor.ports.items())
     own = tuple((k, _token(value)) for k, value in vars(factor).items() if k not in PLACEMENT)
     return type(factor), shapes, ports, own
 
@@ -89,9 +86,12 @@ def _pickers(ref: Ref) -> Hashable:
     return tuple(ref.variable.over.index(dim) for dim in picked)
 
 
-def _form(port: Affine) -> Hashable:
+def _form(port: Any) -> Hashable:
+    if not isinstance(port, Affine):
+        return port.key if isinstance(port, Varying) else None
     return tuple(
-        tuple(op if op.kind == "[]" else op.kind for op in term.operations) for term in port.terms
+        (_form(source), *(op if op.kind == "[]" else (op.kind, _form(op.by)) for op in operations))
+        for operations, source in port.terms
     )
 
 

@@ -10,12 +10,11 @@ from factorgraph.data.problem import Problem
 from factorgraph.engine.program import Access, Edge, Shift
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import Derived
-from factorgraph.expressions import Affine, Coefficient
+from factorgraph.expressions import Coefficient
 from factorgraph.families import observation
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Option, Slot
 from factorgraph.messages.discrete import Axes, align
 from factorgraph.messages.gaussian import Gaussian
-from factorgraph.messages.linear import evaluate
 from factorgraph.ports import one_of, port_values
 from factorgraph.variables import Ref
 
@@ -86,7 +85,7 @@ class PortInputs:
     ) -> dict[str, Any]:
         """Return an instance's ports as its rules take them, given the hidden reals' Gaussians."""
         atom = functools.partial(self.value, instance, modes, beliefs)
-        return port_values(instance.factor, atom, without, _deferred)
+        return port_values(instance.factor, atom, without, Derived)
 
     def stacked(
         self,
@@ -110,7 +109,7 @@ class PortInputs:
             ]
             return Derived(_stack, values)
 
-        return port_values(members[0].factor, atom, without, _deferred)
+        return port_values(members[0].factor, atom, without, Derived)
 
     def value(self, instance: Instance, modes: Axes, beliefs: Mapping[Slot, Any], atom: Any) -> Any:
         """Return the value of one of an instance's coefficients or references."""
@@ -165,10 +164,6 @@ class PortInputs:
         if picks:
             return Derived(lambda array, states: array[(*member, ...)][states], edge, picks)
         return Derived(lambda array: _padded(len(modes), array[(*member, ...)]), edge)
-
-
-def _deferred(port: Affine, atoms: list[Any]) -> Derived:
-    return Derived(functools.partial(evaluate, port), atoms)
 
 
 def _stack(values: list[Any]) -> Any:

@@ -1,0 +1,34 @@
+"""What factors are written in: coefficients, and affine sums of them and of variables."""
+
+from factorgraph.expressions.arithmetic import (
+    affine,
+    argument,
+    array,
+    coefficient,
+    computed,
+    expression,
+    select,
+)
+from factorgraph.expressions.arrays import Choices, Coefficient, Parameter, Varying
+from factorgraph.expressions.base import Affine, Expression, Operation, Term
+from factorgraph.expressions.formulas import Formula, ParameterTape
+
+__all__ = [
+    "Affine",
+    "Choices",
+    "Coefficient",
+    "Expression",
+    "Formula",
+    "Operation",
+    "Parameter",
+    "ParameterTape",
+    "Term",
+    "Varying",
+    "affine",
+    "argument",
+    "array",
+    "coefficient",
+    "computed",
+    "expression",
+    "select",
+]

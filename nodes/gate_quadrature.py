@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import linalg
-from factorgraph.engine.batching import over_cases
+from factorgraph.engine.cases import over_cases
 from factorgraph.engine.control import cond
 from factorgraph.engine.tree import Array
 from factorgraph.messages import quadrature

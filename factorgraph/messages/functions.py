@@ -11,7 +11,6 @@ from factorgraph.engine import derivatives, linalg
 from factorgraph.engine.auditing import Function
 from factorgraph.engine.cases import over_cases
 from factorgraph.engine.functions import lift
-from factorgraph.engine.pinning import Pin
 from factorgraph.engine.trace import RECORDER
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.errors import GraphError
@@ -19,14 +18,15 @@ from factorgraph.expressions import Affine, Coefficient, argument
 from factorgraph.messages.gaussian import Gaussian, end_to_end
 from factorgraph.variables import Ref
 
-_RECORDINGS: WeakKeyDictionary[Pin, dict[Hashable, derivatives.Recordings]] = WeakKeyDictionary()
+_RECORDINGS: WeakKeyDictionary[Any, dict[Any, derivatives.Recordings]] = WeakKeyDictionary()
 
 
 def recordings(factor: Any, key: Hashable) -> derivatives.Recordings:
-    """Return where to keep a derivative of a factor's code, for as long as that code is pinned."""
-    if factor._pin is None:
+    """Return where to keep a derivative of a factor's code, for as long as that code is fixed."""
+    if factor._pin is None and factor.runs_users_code:
         return {}
-    return _RECORDINGS.setdefault(factor._pin, {}).setdefault((factor._pin_index, key), {})
+    kept = _RECORDINGS.setdefault(factor._pin or factor, {})
+    return kept.setdefault((factor._pin_index, type(factor), key), {})
 
 
 def argument_ports(arguments: Any) -> dict[str, Ref | Affine | Coefficient]:

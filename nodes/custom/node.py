@@ -9,7 +9,7 @@ import numpy as np
 
 from factorgraph.engine import derivatives, linalg
 from factorgraph.engine.auditing import Function, finite
-from factorgraph.engine.batching import entry, over_cases
+from factorgraph.engine.cases import entry, over_cases
 from factorgraph.engine.control import cond, each
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import linalg, tree
-from factorgraph.engine.batching import entry
+from factorgraph.engine.cases import entry
 from factorgraph.engine.control import cond, each, loop
 from factorgraph.engine.tree import Array
 from factorgraph.messages.gaussian import Moments

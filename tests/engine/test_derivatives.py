@@ -5,6 +5,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -89,6 +90,9 @@ STRUCTURES = [
     lambda x: np.cumsum(np.outer(x, x), 1).mean(0),
     lambda x: np.ones(2),
     lambda x: x,
+    lambda x: np.linalg.solve(A + np.diag(x), x) + np.linalg.det(A * x),
+    lambda x: scipy.linalg.expm(A * x) @ np.einsum("i,ij->j", x, A),
+    lambda x: np.cross(x[:3], np.polyval(x, x[1:])),
     runge_kutta,
     newton,
     branches_in_a_loop,
@@ -192,6 +196,9 @@ CORNERS = [
     (lambda x: np.clip(x, [0, 1], 2).sum(), [0.5, 0], ZERO),
     (np.max, [0.5, 0.5], ZERO),
     (lambda x: np.arctan2(*x) + np.arcsin(1 + x[0]), [0, 0], ZERO),
+    (lambda x: np.linalg.norm(x) ** 2, [0, 0], 2 * ONE),
+    (lambda x: np.logaddexp(*x), [0.5, 0.5], ONE / 2 - 0.25),
+    (lambda x: np.sign(x[0]) + (x[1] if x[1] >= 0 else np.log(x[1])), [0, 1], ZERO),
     (np.prod, [0, 0], 1 - ONE),
     (lambda x: 1 / (1 + (2 + x[0]) * np.exp(800 - x[1])), [0, 0], ZERO),
 ]

@@ -76,9 +76,11 @@ class _Sweep:
             self.pieces[base].append((places.ravel(), weight.transpose(order).reshape(-1)))
 
     def _gather(self, node: TraceNode, weight: Array, base: TraceNode, offsets: TraceNode) -> None:
-        places, (table, *window) = paths.places(node.shape, *node.attrs), trace.layout(offsets)
+        places = paths.places(node.shape, *node.attrs)
+        table, start, strides = trace.layout(offsets)
         if table.op == "constant":
-            places = places + paths.window(np.frombuffer(table.attrs, int), node.shape, *window)
+            numbers = np.frombuffer(table.attrs, int)
+            places = places + paths.window(numbers, node.shape, start, strides)
             self.pieces[base] += [(places.ravel(), weight.reshape(-1))] * bool(places.size)
             return
         hits = (paths.compact(offsets) + places).reshape(-1, 1) == np.arange(math.prod(base.shape))

@@ -112,7 +112,8 @@ def slopes(
 
 
 def _of_reduction(node: TraceNode) -> Array:
-    (name, axes), x = node.attrs, Traced(node.args[0])
+    name, axes = node.attrs
+    x: Array = Traced(node.args[0])
     if name == "add":
         return 1.0
     if name in ("maximum", "minimum"):

@@ -18,7 +18,10 @@ CASES = {
     "Table": (nodes.Table([bit, s], PROBS), {}),
     "Parity": (nodes.Parity([bit, other, G.discrete("third", 2)], odd=True), {}),
     "Probit": (nodes.Probit(bit, a - b), {}),
-    "Poisson": (nodes.Poisson(y, x), {"known": {"out": [0, 3]}}),
+    "Poisson": (
+        nodes.Poisson(y, x),
+        {"known": {"out": [0, 3]}, "beliefs": {"log_rate": ([1.0, 2.0], 0.05 * np.array(COV))}},
+    ),
     "Binomial": (nodes.Binomial(y, x, 5), {"known": {"out": [2, 5]}}),
     "StudentT": (nodes.StudentT(a, b, 0.7, 4), {"known": {"out": 1.5}}),
     "GreaterThan": (nodes.GreaterThan(a, b), {}),

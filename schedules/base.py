@@ -13,7 +13,7 @@ Query           Method              Result
 ``step``        `recurrence`        A `Recurrence`: the first state, step and read-out of a stream
 ==============  ==================  ===============================================================
 
-Drivers use a schedule only through these, `Schedule.answers` and the three flags of `Schedule`.
+Drivers use a schedule only through these, `Schedule.answers` and the flags of `Schedule`.
 """
 
 from abc import ABC, abstractmethod
@@ -28,6 +28,7 @@ from factorgraph.errors import ScheduleError, UnknownNameError
 from factorgraph.results.beliefs import Belief
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
+from factorgraph.skeleton import shared
 from factorgraph.variables import Ref, Variable
 
 if TYPE_CHECKING:
@@ -118,11 +119,15 @@ class Schedule(ABC):
         Whether each belief is given all the data, and not only those up to its step.
     stochastic
         Whether its answers are estimates from random draws.
+    shares_bindings
+        Whether one binding serves all graphs of equal structure, since it reads their numbers only
+        as it loads a problem; see `factorgraph.skeleton`. A subclass must say so again.
     """
 
     bayesian = False
     smooths = False
     stochastic = False
+    shares_bindings = False
 
     def answers(self, query: QueryName) -> bool:
         """Tell whether the schedule answers a query, such as ``"joints"``, on some graphs."""
@@ -134,7 +139,11 @@ class Schedule(ABC):
         """Bind and solve. The posterior remembers the schedule, for questions that take a rerun."""
         schedule = self.seeded()
         compiled = problem.compiled if compiled is None else compiled
-        found = schedule.bind(problem).solve(problem, compiled)
+        if vars(type(self)).get("shares_bindings"):
+            binding = schedule.bind(twin := shared(problem))
+            found = binding.result(problem, binding.run(twin, compiled))
+        else:
+            found = schedule.bind(problem).solve(problem, compiled)
         if isinstance(found, Posterior):
             found.schedule = schedule
         return found

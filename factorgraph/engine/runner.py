@@ -1,6 +1,8 @@
 """Choosing an executor: NumPy until compiling would repay itself."""
 
+import functools
 import math
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from factorgraph.engine import sharing
 from factorgraph.engine.auditing import DisagreementError
+from factorgraph.engine.catalogue import Listing
 from factorgraph.engine.interpreter import Interpreter
 from factorgraph.engine.program import Edge, Program, Send, walk
 from factorgraph.engine.trace import TraceError
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 
 #: Runs of more messages than this take NumPy about as long as a compile.
 MANY_SENDS = 3000
+#: Runs of more than this take as long as loading a kernel from disk; the second, LLVM included.
+FEW_SENDS, SOME_SENDS = 20, 500
 #: A program is compiled once its runs in NumPy have taken this long: more are likely to come.
 PATIENCE_SECONDS = 0.02
 #: Beyond this many written sends a program stays in NumPy, since compile time grows with them.
@@ -47,6 +52,30 @@ class Runner:
         self._kernel: Kernel | None = None
         self._refusal: str | None = None
         self._lock = threading.Lock()
+        self._sought, self._patience = False, PATIENCE_SECONDS
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the program has its kernel."""
+        return self._kernel is not None
+
+    def expect_many_runs(self) -> None:
+        """Compile at the second run, however short the first was."""
+        self._patience = 0.0
+
+    def _at_hand(self) -> bool:
+        """Tell whether there is a kernel, looking once for one that needs no tracing."""
+        if self._kernel is None and not self._sought:
+            self._sought = True
+            if entry := self._listing.read():
+                from factorgraph.engine.native.kernel import Kernel
+
+                self._kernel = Kernel.listed(entry)
+        return self._kernel is not None
+
+    @functools.cached_property
+    def _listing(self) -> Listing:
+        return Listing(self.program)
 
     def workspace(
         self, sizes: Mapping[str, int], given: Mapping[Edge, Tree] | None = None
@@ -62,7 +91,7 @@ class Runner:
             if self._kernel is None:
                 from factorgraph.engine.native.kernel import Kernel
 
-                self._kernel = Kernel(self.program)
+                self._kernel = Kernel.of(self.program, self._listing)
             return self._kernel
 
     def run(self, workspace: Workspace, compiled: bool | None = None) -> bool:
@@ -123,4 +152,7 @@ class Runner:
             return False
         turns = (math.prod(len(workspace.span(loop)) for loop in nest) for nest in self._nests)
         sends = sum(count * effort for count, effort in zip(turns, self._efforts, strict=True))
-        return sends > MANY_SENDS or self._spent > PATIENCE_SECONDS
+        if sends > MANY_SENDS or self._spent > self._patience:
+            return True
+        started = "llvmlite.binding" in sys.modules
+        return sends > (FEW_SENDS if started else SOME_SENDS) and self._at_hand()

@@ -37,6 +37,8 @@ class Filter(Schedule):
 
     collapse: Collapse | str = "gpb2"
 
+    shares_bindings = True
+
     def __post_init__(self) -> None:
         policy(self.collapse)
 
@@ -74,7 +76,7 @@ class ForwardBackward(Schedule):
     collapse: Collapse | str = "gpb2"
     smoother: Smoother = "ep"
 
-    smooths = True
+    smooths = shares_bindings = True
 
     def __post_init__(self) -> None:
         policy(self.collapse)

@@ -3,11 +3,8 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
-
-import platformdirs
 
 #: The cache is trimmed to this size, least recently used first.
 MOST_BYTES = 256 * 2**20
@@ -16,27 +13,43 @@ SUFFIX = ".kernel"
 
 def folder() -> Path:
     """Return the cache's folder: ``$FACTORGRAPH_CACHE``, or the user's usual one."""
+    import platformdirs
+
     return Path(os.environ.get("FACTORGRAPH_CACHE") or platformdirs.user_cache_dir("factorgraph"))
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """Return the bytes stored under `key`, or build and store them."""
+    if (content := read(key)) is None:
+        write(key, content := build())
+    return content
+
+
+def read(key: str) -> bytes | None:
+    """Return the bytes stored under `key`, if there are any that can be trusted."""
+    with contextlib.suppress(OSError), _path(key).open("rb") as file:
+        seal, content = file.read(32), file.read()
+        if _private(os.fstat(file.fileno())) and seal == _seal(key, content):
+            with contextlib.suppress(OSError):
+                os.utime(file.name)
+            return content
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    """Store bytes under `key`, if the folder can be written."""
+    with contextlib.suppress(OSError):
+        _store(_path(key), _seal(key, content) + content)
+
+
+def _path(key: str) -> Path:
     try:
         path = folder() / (key + SUFFIX)
-    except RuntimeError:  # how newer versions of platformdirs say that there is no home
-        return build()
+    except RuntimeError as error:  # how newer versions of platformdirs say that there is no home
+        raise OSError from error
     if not (path.is_absolute() or os.environ.get("FACTORGRAPH_CACHE")):
-        return build()  # with no home to expand "~" to, that would be a folder in the current one
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        seal, code = file.read(32), file.read()
-        if _private(os.fstat(file.fileno())) and seal == _seal(key, code):
-            with contextlib.suppress(OSError):
-                os.utime(path)
-            return code
-    code = build()
-    with contextlib.suppress(OSError):
-        _store(path, _seal(key, code) + code)
-    return code
+        raise OSError  # with no home to expand "~" to, that would be a folder in the current one
+    return path
 
 
 def _seal(key: str, code: bytes) -> bytes:
@@ -51,6 +64,8 @@ def _private(status: os.stat_result) -> bool:
 
 
 def _store(path: Path, content: bytes) -> None:
+    import tempfile
+
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, suffix=SUFFIX, delete=False) as file:
         file.write(content)

@@ -65,14 +65,16 @@ def objects(builder: "Builder") -> list[bytes]:
         return [main, *reused, *made]
 
 
-def linked(codes: Sequence[bytes]) -> tuple[Any, Callable[..., None]]:
-    """Load object code. Return what keeps it in memory, and its function ``kernel``."""
+def linked(codes: Sequence[bytes]) -> Callable[..., None]:
+    """Load object code, and return its function ``kernel``, which keeps it in memory."""
     with _LLVM:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
         for code in codes:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        return engine, _SIGNATURE(engine.get_function_address("kernel"))
+        function: Any = _SIGNATURE(engine.get_function_address("kernel"))
+        function.engine = engine
+        return function
 
 
 def _target() -> Any:

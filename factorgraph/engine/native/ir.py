@@ -26,6 +26,8 @@ class Type:
 
     def __call__(self, value: Any) -> "Value":
         """Return a number, or for a vector a sequence of them, as a constant of this type."""
+        if self is INT:
+            return _integer(value)
         if self.element is None:
             return Value(self, _literal(self, value), constant=value)
         items = ", ".join([f"{self.element.text} {_literal(self.element, x)}" for x in value])
@@ -41,9 +43,15 @@ def vector_of(element: Type, count: int) -> Type:
     return Type(f"<{count} x {element.text}>", element, count)
 
 
+@functools.lru_cache(4096)
 def array_of(element: Type, count: int) -> Type:
     """Return the type of an array in memory."""
     return Type(f"[{count} x {element.text}]", element, count)
+
+
+@functools.lru_cache(4096)
+def _integer(n: int) -> "Value":
+    return Value(INT, str(int(n)), constant=n)
 
 
 def _literal(of: Type, number: float) -> str:
@@ -62,10 +70,10 @@ class Value:
         self.origin: tuple[Value, Sequence[int]] | None = None
 
 
-class Block:
+class BasicBlock:
     """Instructions that run in a row. More can be added after its `exit` is known."""
 
-    def __init__(self, function: "Function") -> None:
+    def __init__(self, function: "Definition") -> None:
         self.function, self.label = function, f"b{len(function.blocks)}"
         self.phis: dict[Value, list[str]] = {}
         self.lines: list[str] = []
@@ -80,16 +88,16 @@ class Block:
         return "\n".join([self.label + ":", *phis, *self.lines, self.exit])
 
 
-class Function:
+class Definition:
     """The blocks of a function, and its values by name."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.blocks: list[Block] = []
+        self.blocks: list[BasicBlock] = []
         self.values: dict[str, Value] = {}
-        self.entry = Block(self)
+        self.entry = BasicBlock(self)
 
-    def value(self, of: Type, block: Block) -> Value:
+    def value(self, of: Type, block: BasicBlock) -> Value:
         """Return a value with a new name."""
         name = f"{self.prefix}{len(self.values)}"
         self.values[name] = value = Value(of, name, block)
@@ -131,7 +139,7 @@ class Builder:
     """
 
     def __init__(self) -> None:
-        self.main = Function("%m")
+        self.main = Definition("%m")
         self.block = self.main.entry
         self.arguments = [self.main.value(POINTER, self.block) for _ in range(2)]
         self.declared: dict[str, str] = {}
@@ -147,14 +155,14 @@ class Builder:
     icmp_signed, icmp_unsigned = _comparison("icmp", "s", ""), _comparison("icmp", "u", "")
     fcmp_ordered, fcmp_unordered = _comparison("fcmp", "o", "o"), _comparison("fcmp", "u", "u")
 
-    def emit(self, of: Type, text: str, block: Block | None = None) -> Value:
+    def emit(self, of: Type, text: str, block: BasicBlock | None = None) -> Value:
         """Add an instruction that gives a value."""
         block = block or self.block
         value = block.function.value(of, block)
         block.lines.append(f"{value.name} = {text}")
         return value
 
-    def pure(self, of: Type, text: str, block: Block | None = None) -> Value:
+    def pure(self, of: Type, text: str, block: BasicBlock | None = None) -> Value:
         """Add an instruction that depends on its operands alone, unless the block has it."""
         known = (block or self.block).known
         if text not in known:
@@ -207,7 +215,7 @@ class Builder:
             self.tables[content] = Value(POINTER, f"@table{len(self.tables)}")
         return self.pure(POINTER, f"bitcast {self.tables[content].typed} to ptr", self.main.entry)
 
-    def alloca(self, of: Type, align: int = 0, function: Function | None = None) -> Value:
+    def alloca(self, of: Type, align: int = 0, function: Definition | None = None) -> Value:
         """Return room on the stack of a function; by default, of the current one."""
         text = f"alloca {of.text}" + (f", align {align}" if align else "")
         return self.emit(POINTER, text, (function or self.block.function).entry)
@@ -216,12 +224,13 @@ class Builder:
         """Move a pointer on by some elements."""
         (index,) = indices
         text = f"getelementptr {source_etype.text}, {pointer.typed}, {index.typed}"
-        if index.block is None:  # this becomes part of the instruction that uses it
-            return self.pure(POINTER, text)
-        function = self.block.function
-        own = [x.block for x in (pointer, index) if x.block.function is function]
-        # It is computed as soon as its operands exist, and so outside any loop that it can be.
-        return self.pure(POINTER, text, max(own, key=lambda x: x.rank, default=function.entry))
+        block = self.block
+        if index.block is not None:  # as soon as its operands exist, so outside any loop it can be
+            block = block.function.entry
+            for own in (pointer.block, index.block):
+                if own.function is block.function and own.rank > block.rank:
+                    block = own
+        return self.pure(POINTER, text, block)
 
     def load(self, pointer: Value, typ: Type, align: int = 0) -> Value:
         """Read memory."""
@@ -244,30 +253,32 @@ class Builder:
         self.block.phis[value] = []
         return value
 
-    def add_incoming(self, phi: Value, value: Value, source: Block) -> None:
+    def add_incoming(self, phi: Value, value: Value, source: BasicBlock) -> None:
         """Say what a `phi` is after a block."""
         phi.block.phis[phi].append(f"[{value.name}, %{source.label}]")
 
-    def append_basic_block(self) -> Block:
+    def append_basic_block(self) -> BasicBlock:
         """Return a new block of the current function."""
-        return Block(self.block.function)
+        return BasicBlock(self.block.function)
 
-    def position_at_end(self, block: Block) -> None:
+    def position_at_end(self, block: BasicBlock) -> None:
         """Begin a block."""
         self.block, block.rank = block, next(self._ranks)
 
     @contextmanager
-    def goto_block(self, block: Block) -> Iterator[None]:
+    def goto_block(self, block: BasicBlock) -> Iterator[None]:
         """Add to an earlier block for a while."""
         before, self.block = self.block, block
         yield
         self.block = before
 
-    def branch(self, target: Block) -> None:
+    def branch(self, target: BasicBlock) -> None:
         """End the block with a jump."""
         self.block.exit = f"br label %{target.label}"
 
-    def cbranch(self, test: Value, yes: Block, no: Block, likely: bool | None = None) -> None:
+    def cbranch(
+        self, test: Value, yes: BasicBlock, no: BasicBlock, likely: bool | None = None
+    ) -> None:
         """End the block with a choice of two."""
         weights = "" if likely is None else f", !prof !{int(likely)}"
         self.block.exit = f"br {test.typed}, label %{yes.label}, label %{no.label}{weights}"
@@ -296,7 +307,7 @@ class Builder:
         LLVM takes far longer over one long function than over its parts. Values that are made
         inside cannot be used afterwards.
         """
-        function = Function("%s")
+        function = Definition("%s")
         with self.goto_block(function.entry):
             yield
         renamed: dict[str, str] = {}
@@ -328,7 +339,7 @@ class Builder:
         return "\n".join([*self.declared.values(), *definitions, weights])
 
     @contextmanager
-    def _arm(self, block: Block, after: Block) -> Iterator[None]:
+    def _arm(self, block: BasicBlock, after: BasicBlock) -> Iterator[None]:
         self.position_at_end(block)
         yield
         self.branch(after)

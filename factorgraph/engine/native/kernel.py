@@ -11,18 +11,24 @@ import math
 import sys
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from factorgraph.engine.auditing import Audit
+from factorgraph.engine.catalogue import Entry, Listing
 from factorgraph.engine.native import cache, codegen
 from factorgraph.engine.program import Loop, Program
-from factorgraph.engine.recording import Recording
 from factorgraph.engine.workspace import Workspace
 
+if TYPE_CHECKING:
+    from factorgraph.engine.recording import Recording
+
+#: How many kernels stay in memory, besides those that are in use.
+KEPT = 256
 #: A compile that takes longer than this says so.
 QUIET_SECONDS = 2.0
 #: A run expected to take longer than this leaves the main thread free to hear Ctrl-C.
@@ -44,26 +50,55 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+class Code(NamedTuple):
+    """Machine code in memory, which lasts as long as its `function`."""
+
+    function: Any
+    scratch_bytes: int
+
+
 class Kernel:
     """A compiled program. It holds no messages, so threads may share it."""
 
-    @_uncollected()
-    def __init__(self, program: Program) -> None:
-        recording = Recording.of(program)
-        self._slots, self._numbers = recording.slots, recording.numbers
+    def __init__(
+        self,
+        code: Code,
+        slots: list[tuple[Any, ...]],
+        numbers: np.ndarray | None = None,
+        sites: Sequence[Any] = (),
+    ) -> None:
+        self.function, self.scratch_bytes = code
+        self._slots, self._numbers = slots, numbers
         #: The calls of users' functions, which each run is audited at.
-        self.sites = recording.sites
+        self.sites = sites
         #: Whether it calls users' code, which must then run in the caller's thread and no other.
         self.calls_back = any(site.called_back for site in self.sites)
         self._arrays = [(i + 1, s[1], s[2]) for i, s in enumerate(self._slots) if s[0] == "array"]
         self._latest: tuple[dict[str, int] | None, list[int], int] = (None, [], 0)
         #: How long the last run took for each loop iteration; unknown at first.
         self.pace = float("inf")
-        key = hashlib.sha256((_compiler() + recording.fingerprint()).encode()).hexdigest()
-        with _COMPILING:
-            if key not in _LOADED:
-                _LOADED[key] = _load(cache.fetch(key, lambda: _compile(recording)))
-            self._engine, self.function, self.scratch_bytes = _LOADED[key]
+
+    @classmethod
+    def listed(cls, entry: Entry) -> "Kernel | None":
+        """Return the kernel of an entry in the catalogue, if its code is in memory or on disk."""
+        code = _code(entry.fingerprint, None)
+        return code and cls(code, entry.slots)
+
+    @classmethod
+    @_uncollected()
+    def of(cls, program: Program, listing: Listing) -> "Kernel":
+        """Return a program's kernel, tracing and compiling only as far as need be."""
+        if (entry := listing.read()) and (kernel := cls.listed(entry)):
+            return kernel
+        from factorgraph.engine.recording import Recording
+
+        recording = Recording.of(program)
+        fingerprint = recording.fingerprint()
+        code = _code(fingerprint, recording)
+        assert code is not None
+        if not (recording.sites or recording.numbers.size):
+            listing.write(fingerprint, recording.slots)
+        return cls(code, recording.slots, recording.numbers, recording.sites)
 
     def prepare(self, workspace: Workspace) -> "Call":
         """Return the program as a call on the arrays that the workspace holds now."""
@@ -187,7 +222,23 @@ def _address(values: Any) -> int:
     return values.ctypes.data
 
 
-_LOADED: dict[str, tuple[Any, Any, int]] = {}
+_LOADED: OrderedDict[str, Code] = OrderedDict()
+
+
+def _code(fingerprint: str, recording: "Recording | None") -> Code | None:
+    """Return machine code from memory, or from disk, or else from a recording if there is one."""
+    key = hashlib.sha256((_compiler() + fingerprint).encode()).hexdigest()
+    with _COMPILING:
+        if (code := _LOADED.pop(key, None)) is None:
+            stored = cache.fetch(key, lambda: _compile(recording)) if recording else cache.read(key)
+            if stored is None:
+                return None
+            scratch_bytes, objects = marshal.loads(stored)
+            code = Code(codegen.linked(objects), scratch_bytes)
+        _LOADED[key] = code
+        if len(_LOADED) > KEPT:
+            _LOADED.popitem(last=False)
+        return code
 
 
 @functools.cache
@@ -199,7 +250,7 @@ def _compiler() -> str:
     return "\n".join([*codegen.platform(), *sources])
 
 
-def _compile(recording: Recording) -> bytes:
+def _compile(recording: "Recording") -> bytes:
     """Return the size of the scratch block and the object code."""
     from factorgraph.engine.native.lowering import Lowering
 
@@ -213,8 +264,3 @@ def _compile(recording: Recording) -> bytes:
         return marshal.dumps((machine.scratch_bytes, codegen.objects(machine.builder)))
     finally:
         notice.cancel()
-
-
-def _load(code: bytes) -> tuple[Any, Any, int]:
-    scratch_bytes, objects = marshal.loads(code)
-    return *codegen.linked(objects), scratch_bytes

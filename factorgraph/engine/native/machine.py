@@ -225,6 +225,8 @@ class Machine:
 
     def _copy(self, source: Operand, target: Strided) -> Strided:
         shape, weight = source.shape, 1 + cost(source)
+        if self._apart:  # a loop costs little beside the call
+            weight = self.instructions(source) // self.vectors(shape)
         if block := self._block(source, target):
             (rows, *inner), axis = block, len(shape) - len(block)
             work = weight * -(-shape[axis] // rows)

@@ -1,0 +1,185 @@
+"""Equal graphs share bindings and kernels, and nothing that differs is taken for equal."""
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import factorgraph as fg
+from factorgraph import skeleton
+from factorgraph.data.problem import Problem
+from factorgraph.engine.catalogue import Listing
+from factorgraph.engine.digests import digest
+from factorgraph.engine.recording import Recording
+from factorgraph.messages import elimination
+from factorgraph.nodes import Nonlinear, Normal
+
+Y = np.random.default_rng(0).normal(size=12)
+
+
+def level(a=0.9, q=1.0, r=1.0, name="x", labels=1, node=Normal):
+    g = fg.Graph()
+    x, y = g.real(name, labels, over="time"), g.real("y", 1, over="time")
+    return g.add(Normal(x.first, 0.0, 1.0), node(x, a * x.prev, q), Normal(y, x, r))
+
+
+def evidence(a=0.9, q=1.0, r=1.0):
+    mean, variance, total = 0.0, 1.0, 0.0
+    for y in Y:
+        spread = variance + r
+        total -= (np.log(2 * np.pi * spread) + (y - mean) ** 2 / spread) / 2
+        mean, variance = (
+            a * (mean + variance / spread * (y - mean)),
+            a * a * variance * r / spread + q,
+        )
+    return total
+
+
+def found(g, **options):
+    return fg.infer(g, {"y": Y}, compiled=True, **options).log_evidence
+
+
+def skeleton_of(g):
+    return skeleton.shared(Problem.read(g, {"y": Y})).template
+
+
+@settings(max_examples=15)
+@given(a=st.sampled_from([0.0, 1.0, -0.7]), q=st.floats(0.1, 9), r=st.floats(0.1, 9))
+def test_graphs_of_one_structure_share_a_skeleton_and_keep_their_own_numbers(a, q, r):
+    assert skeleton_of(level(a, q, r)) is skeleton_of(level())
+    assert_allclose(found(level(a, q, r)), evidence(a, q, r))
+    g = level(a, fg.Parameter("q", 5.0), r)
+    assert_allclose([found(g, parameters={"q": q}), found(g)], [evidence(a, x, r) for x in (q, 5)])
+
+
+def test_an_equal_program_is_not_traced_again_but_one_with_a_users_function_is():
+    def traces(call):
+        calls = []
+        sys.setprofile(lambda frame, *_: calls.append(frame.f_code is Recording.__init__.__code__))
+        try:
+            call()
+        finally:
+            sys.setprofile(None)
+        return any(calls)
+
+    def stream(g):
+        return fg.stream(g, compiled=True).update({"y": 1.0})
+
+    found(level()), stream(level())
+    assert not traces(lambda: (found(level(0.5)), stream(level(0.5))))
+    g = level(node=lambda x, mean, q: Nonlinear(x, lambda x: x, mean, cov=q))
+    assert Listing(fg.bind(g, {"y": Y}).program).read() is None
+    assert traces(lambda: found(g))
+
+
+def test_a_short_run_takes_a_kernel_that_is_at_hand():
+    def compiles(compiled):
+        problem = Problem.read(level(), {"y": Y})
+        binding = fg.schedules.ForwardBackward().bind(problem)
+        return binding.runner.run(binding.load(problem), compiled)
+
+    assert compiles(True)
+    assert compiles(None)
+
+
+@pytest.mark.parametrize("labels", [["a"], ["b"], [1], [True], [1.0], [pd.Timestamp(0)]], ids=str)
+@pytest.mark.parametrize("name", ["x", "z"])
+def test_names_and_labels_are_each_graphs_own(name, labels):
+    mean = fg.infer(level(name=name, labels=labels), {"y": Y}, compiled=False)[name].mean
+    assert mean.dims == ("time", name)
+    assert repr(mean.indexes[name].tolist()) == repr(labels)
+
+
+def test_a_changed_closure_global_or_subclass_changes_the_answer(monkeypatch):
+    def closed(a):
+        return level(node=lambda x, mean, q: Nonlinear(x, lambda v: a * v, x.prev, cov=q))
+
+    class Halved(Normal):
+        def forward(self, mean, cov):
+            return super().forward(mean=mean, cov=SHARE * cov)
+
+    assert_allclose([found(closed(a)) for a in (0.2, 0.6)], [evidence(0.2), evidence(0.6)])
+    for share in (0.5, 0.25):
+        monkeypatch.setitem(globals(), "SHARE", share)
+        assert_allclose(found(level(node=Halved)), evidence(q=share))
+
+
+SHARE = 1.0
+
+
+def test_a_patched_toolkit_is_not_served_from_before_or_after(monkeypatch):
+    found(level())
+    with monkeypatch.context() as patch:
+        patch.setattr(elimination, "HALF_LOG_TWO_PI", elimination.HALF_LOG_TWO_PI + 1)
+        assert_allclose(found(level()), evidence() - len(Y))
+    with monkeypatch.context() as patch:
+        plain, by = Normal.forward, [1.0]
+        patch.setattr(Normal, "forward", lambda self, mean, cov: plain(self, mean, by[0] * cov))
+        assert_allclose(found(level()), evidence())
+        by[0] = 2.0
+        assert abs(found(level()) - evidence()) > 0.1
+    assert_allclose(found(level()), evidence())
+
+
+SCRIPT = """
+import sys
+from factorgraph.engine import linalg
+from factorgraph.engine.program import Edge, Program, Send
+from factorgraph.engine.runner import Runner
+from factorgraph.engine.tree import Spec
+x, out = Edge("x", Spec((1,)), fill=3.0), Edge("out", Spec((1, 1)))
+runner = Runner(Program([Send("square", linalg.outer, [x, x], out)]))
+runner.run(workspace := runner.workspace({}), compiled=True)
+print(workspace[out].item(), "factorgraph.engine.recording" in sys.modules)
+"""
+
+
+def test_another_process_finds_the_kernel_without_tracing_until_the_source_is_edited(tmp_path):
+    shutil.copytree(Path(fg.__file__).parent, tmp_path / "factorgraph")
+    env = {**os.environ, "FACTORGRAPH_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+
+    def run():
+        command = [sys.executable, "-c", SCRIPT]
+        return subprocess.check_output(command, env=env, cwd=tmp_path, text=True).split()
+
+    assert [run(), run()] == [["9.0", "True"], ["9.0", "False"]]
+    path = tmp_path / "factorgraph" / "engine" / "linalg.py"
+    # The rule's own code stays as it was, and only what lies behind its name changes.
+    path.write_text(path.read_text() + "\nouter.__defaults__ = None\n")
+    assert run() == ["9.0", "True"]
+
+
+def test_sharing_keeps_no_graph_or_data_alive_and_only_so_many_skeletons():
+    g = level(name="kept", q=fg.Parameter("q", 2.0))
+    post = fg.infer(g, {"y": Y}, compiled=False)
+    arrays = [which.values.array for factor in g.factors for which in factor.coefficients]
+    held = [*arrays, g.parameters["q"].value, post.problem.values["y"], g.template]
+    watched = [*map(weakref.ref, held), weakref.ref(skeleton_of(g))]
+    del g, post, arrays, held
+    gc.collect()
+    assert [each() is None for each in watched] == [True] * (len(watched) - 1) + [False]
+    for i in range(skeleton.KEPT):
+        skeleton_of(level(name=f"x{i}"))
+    gc.collect()
+    assert watched[-1]() is None
+
+
+def test_digests_tell_apart_what_python_counts_as_equal_and_refuse_users_code():
+    one, zeros = [1], np.zeros(2)
+    different = [1, 1.0, True, "1", (1,), [1], {1}, {1: 1}, 0.0, -0.0, [one, one], [[1], [1]]]
+    different += [((1, 2), 3), (1, (2, 3)), zeros, zeros[None], zeros.astype(int), np.sin, np.cos]
+    assert len({*map(digest, different)} - {None}) == len(different)
+    assert digest([{"b", "a"}, zeros]) == digest([{"a", "b"}, zeros.copy()])
+    assert (
+        digest([level]) is digest(np.vectorize(level)) is digest(np.frompyfunc(level, 1, 1)) is None
+    )

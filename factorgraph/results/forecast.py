@@ -1,8 +1,10 @@
 """Forecasts: inference on a series that runs on past the end of the data."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +12,15 @@ from factorgraph import memory
 from factorgraph.data.problem import Problem, missing, read_series
 from factorgraph.data.series import MISSING, Series
 from factorgraph.data.steps import following, scattered
-from factorgraph.errors import DataError
+from factorgraph.errors import DataError, FactorGraphError, ScheduleError
 from factorgraph.indexes.axes import Axes
 from factorgraph.results.beliefs import Belief
 from factorgraph.results.posterior import PerProblem, Posterior
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, Variable
+
+#: Gives the problem that has only some rows of the past, and then the steps to come.
+Window = Callable[[np.ndarray], Problem]
 
 
 def forecast(
@@ -24,10 +29,12 @@ def forecast(
     steps: int,
     data: Any = None,
     parameters: Mapping[str, Any] | None = None,
+    resume: Callable[[Window], Posterior | None] | None = None,
 ) -> "Forecast":
     """Return the beliefs about the steps after a posterior's, found by ``solve(longer problem)``.
 
     `data` cover those steps. `parameters` that vary with time cover the whole series as well.
+    ``resume(window)`` may find the same beliefs from where the posterior's own run ended.
     """
     problem, template = past.problem, past.problem.template
     if TIME not in template.dims or not isinstance(steps, int | np.integer) or steps < 1:
@@ -41,26 +48,81 @@ def forecast(
     nbytes = 4 * sum(each.array.nbytes for each in problem.given.values()) // length
     nbytes += 16 * (1 + sum(TIME in each.over for each in template.variables.values()))
     memory.require(nbytes * int(steps), f"A forecast of {steps:,} steps", "Ask for fewer.")
-    before = problem.axes.coords.get(TIME)
-    future, times = on_coming_steps(template, future, before, length, steps)
-    ahead = problem.axes.replaced(TIME, steps, owner="the forecast")
-    whole = {**problem.given, **future}
-    for name in whole:
-        if TIME in template.variables[name].over:
-            parts = [(problem.given.get(name), problem.axes), (future.get(name), ahead)]
-            whole[name] = _joined(template.variables[name], parts)
-    longer = Problem.read(
-        template,
-        whole,
-        {**problem.sizes, TIME: length + steps},
-        {**problem.parameters, **(parameters or {})},
-        compiled=problem.compiled,
-    )
-    if before is not None and (own := longer.axes.coords.get(TIME)) is not None:
-        placed = following(template, before, length, steps, {"A parameter": own[length:]})[0]
-        times = placed if times is None else times
-    longer = replace(longer, axes=longer.axes.replaced(TIME, length + steps, times))
-    return Forecast(past, solve(longer), steps)
+    future, times = on_coming_steps(template, future, problem.axes.coords.get(TIME), length, steps)
+    coming, ahead = _Coming(problem, future, steps, times), None
+    # Other parameters, or data that are not over time, would change the beliefs about the past.
+    if resume and not parameters and all(TIME in template.variables[name].over for name in future):
+        with contextlib.suppress(FactorGraphError):  # a fault shows again in the whole series
+            ahead = resume(coming.window)
+    if ahead is None:
+        return Forecast(past, steps, solve(coming.whole(parameters)))
+    return Forecast(past, steps, ahead, functools.partial(_solved, solve, coming))
+
+
+class _Coming(NamedTuple):
+    """A problem, the data for its next steps, and the times of both if they have any."""
+
+    past: Problem
+    future: Mapping[str, Series]
+    steps: int
+    times: Any
+
+    def whole(self, parameters: Mapping[str, Any] | None = None) -> Problem:
+        """Return the problem of the whole series and the steps to come."""
+        past, times = self.past, self.times
+        length, before = past.axes.sizes[TIME], past.axes.coords.get(TIME)
+        longer = self._after(past.given, past.axes, parameters)
+        if before is not None and (own := longer.axes.coords.get(TIME)) is not None:
+            dated = {"A parameter": own[length:]}
+            placed = following(past.template, before, length, self.steps, dated)[0]
+            times = placed if times is None else times
+        return replace(longer, axes=longer.axes.replaced(TIME, length + self.steps, times))
+
+    def window(self, rows: np.ndarray) -> Problem:
+        """Return the problem of some past rows and the steps to come, labelled as those are.
+
+        A variable that has no more readings is left without data, so nothing is conditioned on it.
+        """
+        past, template, given = self.past, self.past.template, {}
+        if any(TIME in which.values.dims for _, which in template.labelled):
+            raise ScheduleError("The graph's arrays cover the whole series.")
+        for name, each in past.given.items():
+            supplied = name in self.future or template.variables[name].kind == "input"
+            if TIME not in each.dims:
+                given[name] = each
+            elif supplied or name in template.skippable:
+                coords = {dim: labels for dim, labels in each.coords.items() if dim != TIME}
+                given[name] = Series(
+                    each.array.take(rows, each.dims.index(TIME)), each.dims, coords
+                )
+        short = self._after(given, past.axes.replaced(TIME, len(rows)), None)
+        # The batch and the plates' labels remain, though the data that showed them may be gone.
+        axes = past.axes.replaced(TIME, 0)
+        axes.sizes |= short.axes.sizes
+        axes.coords |= short.axes.coords
+        batch = tuple(dict.fromkeys((*past.batch, *short.batch)))
+        end, size = past.axes.sizes[TIME] + self.steps, len(rows) + self.steps
+        labels = (range(end) if self.times is None else self.times)[-size:]
+        return replace(short, axes=axes.replaced(TIME, size, labels), batch=batch)
+
+    def _after(
+        self, given: Mapping[str, Series], axes: Axes, parameters: Mapping[str, Any] | None
+    ) -> Problem:
+        past, template = self.past, self.past.template
+        ahead = past.axes.replaced(TIME, self.steps, owner="the forecast")
+        data = {**given, **self.future}
+        for name in data:
+            if TIME in template.variables[name].over:
+                parts = [(given.get(name), axes), (self.future.get(name), ahead)]
+                data[name] = _joined(template.variables[name], parts)
+        sizes = {**past.sizes, TIME: axes.sizes[TIME] + self.steps}
+        parameters = {**past.parameters, **(parameters or {})}
+        order = past.axes.orders(past.axes.coords)
+        return Problem.read(template, data, sizes, parameters, order, past.compiled)
+
+
+def _solved(solve: Callable[[Problem], Posterior], coming: _Coming) -> Posterior:
+    return solve(coming.whole())
 
 
 def on_coming_steps(
@@ -91,16 +153,35 @@ def reads_ahead(longer: Problem, length: int) -> bool:
 
 
 class Forecast(Posterior):
-    """The last steps of a posterior that runs on beyond the `past` one."""
+    """The last `steps` of a posterior `ahead`, which runs on beyond the `past` one.
 
-    def __init__(self, past: Posterior, whole: Posterior, steps: int) -> None:
-        super().__init__(whole.problem, whole.exact, whole.converged)
-        self._past, self._whole, self._tail = past, whole, slice(-steps, None)
+    If that holds only the end of the series, ``whole()`` gives the one that holds all of it.
+    """
+
+    def __init__(
+        self,
+        past: Posterior,
+        steps: int,
+        ahead: Posterior,
+        whole: Callable[[], Posterior] | None = None,
+    ) -> None:
+        super().__init__(ahead.problem, ahead.exact and (not whole or past.exact), ahead.converged)
+        self._past, self._ahead, self._solve, self._tail = past, ahead, whole, slice(-steps, None)
 
     @property
     def log_evidence(self) -> PerProblem:
         """The log probability of whatever data were given for the forecast's steps."""
+        if self._solve is not None:
+            with contextlib.suppress(FactorGraphError):
+                return self._ahead.log_evidence
         return self._whole.log_evidence - self._past.log_evidence
+
+    def joint(self, *variables: str | Ref) -> Belief:
+        """Return the joint belief about several variables; see `Posterior.joint`."""
+        if self._solve is not None:
+            with contextlib.suppress(FactorGraphError):
+                return self._cut(self._ahead.joint(*variables))
+        return self._cut(self._whole.joint(*variables))
 
     def sample(self, n: int | None = None, seed: Any = None) -> dict[str, Any]:
         """Draw whole futures; see `factorgraph.sample`."""
@@ -111,7 +192,11 @@ class Forecast(Posterior):
         }
 
     def _belief(self, refs: Sequence[Ref]) -> Belief:
-        return self._cut(self._whole.joint(*refs))
+        return self.joint(*refs)
+
+    @functools.cached_property
+    def _whole(self) -> Posterior:
+        return self._ahead if self._solve is None else self._solve()
 
     def _certain(self, variable: Variable) -> Belief:
         return self._cut(super()._certain(variable))

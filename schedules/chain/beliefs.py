@@ -26,13 +26,16 @@ from factorgraph.results.stepwise import StepwisePosterior
 from factorgraph.schedules.base import Rerun
 from factorgraph.schedules.chain import backward
 from factorgraph.schedules.chain.binding import ChainBinding
+from factorgraph.schedules.chain.ending import Ending
 from factorgraph.schedules.chain.work import part
 from factorgraph.schedules.collapse import Collapse
+from factorgraph.skeleton import shared
 from factorgraph.variables import TIME, Ref, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
 
+    from factorgraph.results.forecast import Window
     from factorgraph.stepping.cursor import Cursor
 
 
@@ -65,6 +68,9 @@ class Pass:
 class BeliefBinding(ChainBinding):
     """A forward pass and, for a smoother, a backward one."""
 
+    #: Whether the pass takes up a series at the timeline's pivot; see `continuation`.
+    resumes = False
+
     def __init__(
         self,
         problem: Problem,
@@ -73,15 +79,16 @@ class BeliefBinding(ChainBinding):
         losses: bool,
         drawing: bool,
         line: Timeline,
+        in_step: bool = True,
     ) -> None:
-        super().__init__(problem, line)
+        super().__init__(problem, line, in_step)
         grounding, self.how = self.grounding, how
         # A plate has no order, so a belief given only "earlier" members would mean nothing.
         smoother = how.smoother or (None if grounding.along == TIME or line.length == 1 else "ep")
         if about is None:
             about = [[v] for v in grounding.hidden if v.name not in problem.observed]
         self.answers = {
-            ", ".join(map(str, refs)): Answer(self.arrangement, refs, not smoother)
+            ", ".join(map(str, refs)): Answer(self.arrangement, refs, self.resumes or not smoother)
             for refs in about
         }
         self.noise: dict[Hashable, Edge] = {}
@@ -103,6 +110,8 @@ class BeliefBinding(ChainBinding):
                 "losses", Loss(Spec(), Spec()), self.arrangement.dims(True), fill=0.0
             )
         steps = self.sweep(functools.partial(self._forward, answering=not smoother))
+        self.ending = Ending(self) if grounding.along == TIME and not drawing else None
+        steps += self.ending.steps if self.ending else []
         if smoother:
             steps += self.smoothing(smoother)
         self.assemble(steps, threaded=True)
@@ -156,6 +165,7 @@ class ChainPosterior(StepwisePosterior):
         found = {name: each.belief(problem, workspace) for name, each in binding.answers.items()}
         super().__init__(problem, binding.exact, found, (*binding.grounding.batch, along), evidence)
         self._how, self._improper = binding.how, binding.improper(problem, workspace)
+        self._last = binding.ending.read(problem, workspace) if binding.ending else None
         self._flat = [name for name, x in found.items() if x.improper] if binding.flat else []
         for name, belief in found.items():
             if self._flat:
@@ -203,6 +213,14 @@ class ChainPosterior(StepwisePosterior):
         self.require_unedited("Sampling")
         return posterior_samples(self.problem, self._how.collapse, n, seed)
 
+    def forecast(
+        self, steps: int, data: Any = None, parameters: Mapping[str, Any] | None = None
+    ) -> Posterior:
+        """Return the beliefs about the next steps, from the last message; see `Posterior`."""
+        from factorgraph.results.forecast import forecast
+
+        return forecast(self, self._extended, steps, data, parameters, self._continued)
+
     def _extended(self, longer: Problem) -> Posterior:
         from factorgraph.results.forecast import reads_ahead
 
@@ -211,8 +229,18 @@ class ChainPosterior(StepwisePosterior):
             return super()._extended(longer)
         return self.rerun(Pass(self._how.collapse, None).bind(longer), longer)
 
+    def _continued(self, window: "Window") -> Posterior | None:
+        from factorgraph.schedules.chain.continuation import continued
+
+        if self._last is None or self.edits is not None or self._improper:
+            return None
+        return continued(self.problem, self._how, self._last, window)
+
     def _recording(self, problem: Problem, refs: Sequence[Ref]) -> Posterior:
-        return self.rerun(self._how.bind(problem, [refs]), problem)
+        if self.edits is not None:
+            return self.rerun(self._how.bind(problem, [refs]), problem)
+        binding = self._how.bind(twin := shared(problem), [refs])
+        return binding.result(problem, binding.run(twin, problem.compiled))
 
     def _run(self, binding: BeliefBinding, problem: Problem) -> Workspace:
         if self.edits is not None:

@@ -30,6 +30,7 @@ from .schedules.control.calls import start_plan as start_plan
 from .schedules.control.controller import Controller as Controller
 from .schedules.debugging import compare as compare
 from .schedules.debugging import start as start
+from .schedules.debugging import start_most_probable as start_most_probable
 from .schedules.distributed.studies import study as study
 from .schedules.fitting.fit import fit as fit
 from .schedules.fitting.result import Fit as Fit

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -16,6 +17,15 @@ from factorgraph.template import ROW, Template
 from factorgraph.variables import SWEEP, TIME, Kind, Variable
 
 Over = str | Sequence[str] | None
+
+#: For each factor that a graph keeps, the one that it is a copy of.
+_GIVEN: "weakref.WeakKeyDictionary[Factor, weakref.ref[Factor]]" = weakref.WeakKeyDictionary()
+
+
+def stands_for(kept: Factor, factor: Factor) -> bool:
+    """Tell whether a template's factor is one of `Graph.factors`, or was added as `factor`."""
+    given = _GIVEN.get(kept.as_added)
+    return factor in (kept, kept.as_added, given and given())
 
 
 class Graph:
@@ -121,6 +131,8 @@ class Graph:
         else:
             self.factors += added
         self.parameters |= parameters
+        for given, kept in zip(reversed(factors), reversed(self.factors), strict=False):
+            _GIVEN[kept] = weakref.ref(given)
         self._followed += [
             _Followed(given, kept)
             for given, kept in zip(

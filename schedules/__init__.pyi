@@ -15,6 +15,7 @@ from .debugging import Surprising as Surprising
 from .junction.schedule import JunctionTree as JunctionTree
 from .loopy.schedules import ExpectationPropagation as ExpectationPropagation
 from .loopy.schedules import Loopy as Loopy
+from .loopy.sum_product import SumProduct as SumProduct
 from .particles.schedule import Particles as Particles
 from .planning.backward import DynamicProgramming as DynamicProgramming
 from .planning.iterated import Iterated as Iterated

@@ -97,6 +97,15 @@ class Binding(ABC, Generic[Result]):
         """
         return None
 
+    def message_between(
+        self, cursor: "Cursor", sender: Any, receiver: Any, position: Mapping[str, int]
+    ) -> "xr.Dataset":
+        """Return the message between a factor and a variable, in a run stopped at `cursor`."""
+        raise ScheduleError(
+            "This schedule sends no messages on single edges of the graph. Name one of run.edges, "
+            "or start the run with schedules.SumProduct(), Loopy() or ExpectationPropagation()."
+        )
+
     def edited_alike(self, other: "Binding", problem: Problem) -> "Binding":
         """Return another binding, with any edits that were made to this one's program."""
         return other

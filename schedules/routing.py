@@ -36,6 +36,7 @@ from factorgraph.variables import TIME, Ref
 if TYPE_CHECKING:
     import xarray as xr
 
+    from factorgraph.schedules.loopy.sum_product import WrittenOrder
     from factorgraph.schedules.planning.backward import Planner
     from factorgraph.schedules.planning.task import Task
     from factorgraph.schedules.recurrence.base import Recurrence
@@ -141,6 +142,13 @@ def for_statistics(problem: Problem, schedule: Schedule | None = None) -> Schedu
 def for_reference(problem: Problem, schedule: Schedule | None = None) -> Schedule:
     """Return the schedule that `factorgraph.compare` holds another against."""
     return for_marginals(problem, schedule or Exact())
+
+
+def for_written_order(problem: Problem) -> "WrittenOrder":
+    """Return what makes the sends of `Kit.send`: those of the sum-product algorithm."""
+    from factorgraph.schedules.loopy.sum_product import WrittenOrder
+
+    return WrittenOrder(problem)
 
 
 def for_stream(template: Template, schedule: Schedule | None = None) -> Schedule:

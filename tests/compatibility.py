@@ -286,6 +286,7 @@ SCHEDULES = {
     "ForwardBackward": schedules.ForwardBackward(),
     "Exact": schedules.Exact(),
     "JunctionTree": schedules.JunctionTree(),
+    "SumProduct": schedules.SumProduct(),
     "Loopy": schedules.Loopy(tol=1e-9, damping=0.0),
     "ExpectationPropagation": schedules.ExpectationPropagation(tol=1e-9, damping=0.0),
     "Particles": schedules.Particles(4000, seed=0),
@@ -400,6 +401,13 @@ def control(case, schedule):
     return "yes"
 
 
+def hardest(schedule):
+    """Return the case to put through each call: one with a mixture, if the schedule takes those."""
+    if isinstance(schedule, schedules.SumProduct):
+        return NODES["Normal"]
+    return NODES["Sticky, Regression" if schedule.bayesian else "Normal with select"]
+
+
 DRIVERS = {
     "Dask batch": batch,
     "stream": stream,
@@ -423,12 +431,7 @@ TABLES = {
     ),
     "Schedules in each call": (
         SCHEDULES,
-        {
-            name: lambda how, call=call: call(
-                NODES["Sticky, Regression" if how.bayesian else "Normal with select"], how
-            )
-            for name, call in DRIVERS.items()
-        },
+        {name: lambda how, call=call: call(hardest(how), how) for name, call in DRIVERS.items()},
     ),
 }
 

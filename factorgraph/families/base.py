@@ -91,9 +91,9 @@ class Family(ABC):
         """Return how far an iteration has moved the messages that this one reports on."""
         return 0.0
 
-    def is_empty(self, message: Tree) -> bool:
-        """Tell whether a message is only padding, so that there is nothing to show."""
-        return False
+    def members(self, message: Tree) -> tuple[int, ...] | None:
+        """Return whose message this is, where one edge serves a graph's members in turn."""
+        return None
 
     def route(self, message: Tree) -> Route | None:
         """Return the graph's edges that a message takes; None if the name of its own edge tells."""

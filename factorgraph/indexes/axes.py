@@ -88,6 +88,11 @@ class Axes:
         except MismatchError as error:
             raise DataError(f"The entries of {owner} along {dim!r} {error}") from None
 
+    def name(self, dim: str, index: int) -> Any:
+        """Return the data's label for a position, or the position if there is none."""
+        labels = self.coords.get(dim, ())
+        return labels[index] if 0 <= index < len(labels) and np.ndim(labels[index]) == 0 else index
+
     def label(self, dim: str, position: int) -> str:
         """Return a position for a message, such as ``time 3 (1874)``."""
         known = dim in self.coords and self.coords[dim][position] != position

@@ -162,9 +162,16 @@ class Cursor(Interpreter):
                 break
         return self._log[-1].sent if self._log else None
 
-    def recent(self, wanted: Callable[[Sent], bool]) -> Iterator[Sent]:
-        """Yield the wanted messages among those that can still be undone, the latest first."""
-        return filter(wanted, (undo.sent for undo in reversed(self._log)))
+    def search(self, wanted: Callable[[Sent], bool], address: Address) -> Sent | None:
+        """Return the latest wanted message among the `UNDO_SENDS` up to an earlier address."""
+        log = self._log
+        found = next((undo.sent for undo in reversed(log) if wanted(undo.sent)), None)
+        whole = log and (not log[0].at or (len(log) >= UNDO_SENDS and self.at == address))
+        if (found or whole) and self.at >= address:
+            return found
+        twin = copy.copy(self)
+        twin.replay(address, UNDO_SENDS)
+        return next((undo.sent for undo in reversed(twin._log) if wanted(undo.sent)), None)
 
     def recall(self, address: Address) -> Sent | None:
         """Return the last message sent up to an earlier address, leaving the cursor as it is."""

@@ -43,7 +43,7 @@ class Message:
         import xarray as xr
 
         coords = {
-            dim: xr.as_variable(label(self.problem, dim, i))
+            dim: xr.as_variable(self.problem.axes.name(dim, i))
             for dim, i in self.place.items()
             if not np.ndim(i) and dim not in shown.dims
         }
@@ -105,12 +105,6 @@ class Message:
         if name in ("cov", "precision") and old.ndim > 1 and not _semidefinite(array):
             raise DataError(f"{what} must be symmetric and positive semidefinite.")
         return array
-
-
-def label(problem: Problem, dim: str, index: int) -> Any:
-    """Return the data's label for a position, or the position if there is none."""
-    labels = problem.axes.coords.get(dim, ())
-    return labels[index] if 0 <= index < len(labels) and np.ndim(labels[index]) == 0 else index
 
 
 def _equal(old: np.ndarray, value: Any) -> bool:

@@ -87,6 +87,7 @@ STORED = {
     "Projection": "models.identification.projection:Projection",
     "ExpectationPropagation": "schedules.loopy.schedules:ExpectationPropagation",
     "Loopy": "schedules.loopy.schedules:Loopy",
+    "SumProduct": "schedules.loopy.sum_product:SumProduct",
     "Distinct": "schedules.variational.online.hypotheses:Distinct",
     "Hypotheses": "schedules.variational.online.schedules:Hypotheses",
     "Online": "schedules.variational.online.schedules:Online",

@@ -9,7 +9,7 @@ import numpy as np
 from factorgraph.errors import GraphError, UnknownNameError
 from factorgraph.factor import Factor
 from factorgraph.nodes.custom import comparisons
-from factorgraph.nodes.custom.comparisons import Finding
+from factorgraph.nodes.custom.comparisons import Discrepancy
 from factorgraph.nodes.custom.trial import RandomCase
 
 
@@ -21,12 +21,12 @@ class Report:
     """
 
     node: str
-    findings: tuple[Finding, ...]
+    findings: tuple[Discrepancy, ...]
     untraced: Mapping[str, str]
     tolerance: float
 
     @property
-    def failures(self) -> list[Finding]:
+    def failures(self) -> list[Discrepancy]:
         """The findings whose gap is too large."""
         return [each for each in self.findings if not each.gap <= self.tolerance]
 
@@ -65,7 +65,7 @@ def check(
     prior
         For a node that reads a random parameter: that parameter's prior, whose rules are checked.
     tolerance
-        The largest gap that passes; see `Finding`.
+        The largest gap that passes; see `Discrepancy`.
     cases, seed
         How many random cases to try. Each has other states and beliefs.
     """
@@ -87,5 +87,5 @@ def check(
             untraced |= trial.untraced
     if not gaps:
         raise node.lacks("log_density", needed="that another could be checked against")
-    findings = tuple(Finding(*key, gap) for key, gap in gaps.items())
+    findings = tuple(Discrepancy(*key, gap) for key, gap in gaps.items())
     return Report(str(node), findings, untraced, tolerance)

@@ -19,7 +19,7 @@ from factorgraph.nodes.custom.trial import RandomCase
 from factorgraph.variables import Ref, is_random
 
 
-class Finding(NamedTuple):
+class Discrepancy(NamedTuple):
     """One comparison: the rule, what it was held against, and the largest gap in any case.
 
     A gap is in nats for a log mass, and in standard deviations for a mean or a covariance.
@@ -30,7 +30,7 @@ class Finding(NamedTuple):
     gap: float
 
 
-def every(trial: RandomCase, prior: Any) -> Iterator[Finding]:
+def every(trial: RandomCase, prior: Any) -> Iterator[Discrepancy]:
     """Yield each comparison that a node's rules allow."""
     node = trial.node
     if any(map(is_random, node.ports.values())):
@@ -47,7 +47,7 @@ def every(trial: RandomCase, prior: Any) -> Iterator[Finding]:
     if dense:
         trial.trace("log_density", trial.point)
         defined = float(trial.density(trial.point)) < np.inf
-        yield Finding("log_density", "NaN and infinity", 0.0 if defined else np.inf)
+        yield Discrepancy("log_density", "NaN and infinity", 0.0 if defined else np.inf)
     if trial.unknown and node.has.tilted:
         yield _tilted(trial)
     if dense and node.child and node.child not in trial.given:
@@ -55,19 +55,19 @@ def every(trial: RandomCase, prior: Any) -> Iterator[Finding]:
     if dense and isinstance(node, Node):
         for name in (name for name in node.ports if hasattr(type(node), f"to_{name}")):
             gap = abs(node.described(name, trial.point) - trial.density(trial.point))
-            yield Finding(f"to_{name}", "the density", np.nan_to_num(gap, nan=0.0))
+            yield Discrepancy(f"to_{name}", "the density", np.nan_to_num(gap, nan=0.0))
     if node.has.forward and trial.unknown.keys() - {node.child}:
         yield _propagated(trial)
     if node.has.outgoing:
         yield _outgoing(trial)
     if node.has.score and trial.unknown:
         slope = _slope(trial, trial.density)
-        yield Finding("score", "the density's slope", _miss(node.score(**trial.point), slope))
+        yield Discrepancy("score", "the density's slope", _miss(node.score(**trial.point), slope))
     if node.has.expansion:
         yield from _expansion(trial)
 
 
-def _tilted(trial: RandomCase) -> Finding:
+def _tilted(trial: RandomCase) -> Discrepancy:
     from scipy.stats import multivariate_normal
 
     trial.trace("tilted", trial.ports)
@@ -80,19 +80,19 @@ def _tilted(trial: RandomCase) -> Finding:
         return prior.logpdf(points) + trial.density(trial.ports | parts)
 
     expected = trial.integrated(product, whole.mean, whole.cov)
-    return Finding("tilted", "quadrature", _gap(trial.node.tilted(**trial.ports), expected))
+    return Discrepancy("tilted", "quadrature", _gap(trial.node.tilted(**trial.ports), expected))
 
 
-def _child(trial: RandomCase) -> Iterator[Finding]:
+def _child(trial: RandomCase) -> Iterator[Discrepancy]:
     node, child = trial.node, trial.node.child
     port, parents = node.ports[child], {k: x for k, x in trial.point.items() if k != child}
     if isinstance(port, Ref):
         logs = trial.density({**parents, child: np.arange(port.variable.size)})
-        yield Finding("log_density", "a sum of one", abs(logsumexp(logs, 0)))
+        yield Discrepancy("log_density", "a sum of one", abs(logsumexp(logs, 0)))
         if node.has.draw:
             drawn = node.draw(trial.noise(1, 12)[:, 0], **trial.padded(parents, 1))
             shares = np.bincount(drawn, minlength=len(logs)) / len(drawn)
-            yield Finding("draw", "enumeration", abs(shares - np.exp(logs)).max())
+            yield Discrepancy("draw", "enumeration", abs(shares - np.exp(logs)).max())
         return
     if child not in trial.unknown:
         return
@@ -106,16 +106,16 @@ def _child(trial: RandomCase) -> Iterator[Finding]:
         return np.where(outside, -np.inf, trial.density({**parents, child: x}))
 
     exact = trial.integrated(one_turn, start.mean, start.cov)
-    yield Finding("log_density", "an integral of one", abs(exact[0]))
+    yield Discrepancy("log_density", "an integral of one", abs(exact[0]))
     if node.has.forward:
-        yield Finding("forward", "quadrature", _gap((exact[0], start.mean, start.cov), exact))
+        yield Discrepancy("forward", "quadrature", _gap((exact[0], start.mean, start.cov), exact))
     if node.has.draw:
         drawn = node.draw(trial.noise(start.size), **trial.padded(parents, 1))
         moments = Estimate.of(drawn.T, np.zeros(len(drawn)))[1:]
-        yield Finding("draw", "quadrature", _gap((exact[0], *moments), exact))
+        yield Discrepancy("draw", "quadrature", _gap((exact[0], *moments), exact))
 
 
-def _propagated(trial: RandomCase) -> Finding:
+def _propagated(trial: RandomCase) -> Discrepancy:
     """Compare `forward` on beliefs with its average over points of them."""
     node = trial.node
     parents = {k: x for k, x in trial.ports.items() if k != node.child}
@@ -134,10 +134,10 @@ def _propagated(trial: RandomCase) -> Finding:
     cov[whole.size :, whole.size :] += each.cov.reshape(-1, each.size, each.size).mean(0)
     joint = stack([whole, node.forward(**parents)])
     gap = _gap((log_mass, joint.mean, joint.cov), (log_mass, mean, cov))
-    return Finding("forward", "its average over the parents", gap)
+    return Discrepancy("forward", "its average over the parents", gap)
 
 
-def _outgoing(trial: RandomCase) -> Finding:
+def _outgoing(trial: RandomCase) -> Discrepancy:
     """Compare the messages to all the discrete ports with sums over their joint states."""
     node = trial.node
     names = [name for name, port in node.ports.items() if isinstance(port, Ref)]
@@ -151,23 +151,23 @@ def _outgoing(trial: RandomCase) -> Finding:
     numbers = {k: x[..., None] for k, x in trial.point.items() if k not in names}
     found = node.outgoing(incoming[..., None], np.logaddexp, **numbers)[..., 0] + incoming
     found, exact = (np.exp(x - logsumexp(x, 1, True)) for x in (found, np.array(sums)))
-    return Finding("outgoing", "enumeration", abs(found - exact).max())
+    return Discrepancy("outgoing", "enumeration", abs(found - exact).max())
 
 
-def _expansion(trial: RandomCase) -> Iterator[Finding]:
+def _expansion(trial: RandomCase) -> Iterator[Discrepancy]:
     """Compare a cost's quadratic model with its value and its derivatives."""
     node = trial.node
     model = node.expansion(**trial.point)
-    yield Finding("expansion", "the value", _miss(model.value, node.value(**trial.point)))
+    yield Discrepancy("expansion", "the value", _miss(model.value, node.value(**trial.point)))
     if trial.unknown:
         slope = _slope(trial, lambda ports: node.value(**ports))
-        yield Finding("expansion", "the value's slope", _miss(model.gradient, slope))
+        yield Discrepancy("expansion", "the value's slope", _miss(model.gradient, slope))
     if trial.unknown and node.quadratic:  # any other model leaves out downward curvature
         curvature = _slope(trial, lambda ports: node.expansion(**ports).gradient)
-        yield Finding("expansion", "the gradient's slope", _miss(model.hessian, curvature))
+        yield Discrepancy("expansion", "the gradient's slope", _miss(model.hessian, curvature))
 
 
-def _conjugate(trial: RandomCase, prior: Any) -> Iterator[Finding]:
+def _conjugate(trial: RandomCase, prior: Any) -> Iterator[Discrepancy]:
     """Hold a prior's rules to two identities: its predictions sum to one, and Bayes' rule.
 
     A point estimate has no Bayes' rule, and must instead fit some data better than its neighbours.
@@ -195,17 +195,17 @@ def _conjugate(trial: RandomCase, prior: Any) -> Iterator[Finding]:
         )[0]
     else:
         total = logsumexp(belief.log_predictive(outcome(np.arange(node.parameter_shape[0]))), 0)
-    yield Finding("log_predictive", "a total of one", abs(total))
+    yield Discrepancy("log_predictive", "a total of one", abs(total))
     if isinstance(belief, EstimatedWeights):
         seen = outcome(trial.rng.integers(node.parameter_shape[0], size=20))
         counts = belief.statistics(seen).sum(0) + 0.5 * np.eye(node.parameter_shape[0] + 1)[:, 1:]
         fits = [belief.updated(c[None], belief).expected_log_density(seen).sum() for c in counts]
-        yield Finding("updated", "nearby estimates", max(fits) - fits[0])
+        yield Discrepancy("updated", "nearby estimates", max(fits) - fits[0])
         return
     seen = outcome(data[child][None])
     after = belief.updated(belief.statistics(seen), belief)
     bound = after.expected_log_density(seen) - after.divergence(belief)
-    yield Finding(
+    yield Discrepancy(
         "the variational bound", "Bayes' rule", abs(bound - belief.log_predictive(seen)).max()
     )
 

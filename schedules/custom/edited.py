@@ -117,6 +117,12 @@ class EditedBinding(Binding):
         """Return what the base makes of the messages on its edges."""
         return self.base.belief_so_far(cursor, variable, position, rerun)
 
+    def message_between(
+        self, cursor: "Cursor", sender: Any, receiver: Any, position: Mapping[str, int]
+    ) -> Any:
+        """Return what the base finds on an edge of the graph."""
+        return self.base.message_between(cursor, sender, receiver, position)
+
     def edited_alike(self, other: Binding, problem: Problem) -> Binding:
         """Return another binding with the base's edits, and then this one."""
         return EditedBinding(

@@ -3,15 +3,22 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from factorgraph.data.problem import Problem
-from factorgraph.engine.program import Edge
+from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.tree import Spec, Tree
 from factorgraph.errors import DataError, ScheduleError, UnknownNameError
 from factorgraph.families import Arrays, observation, scalar
 from factorgraph.layout.sliced.families import SlotNaming
 from factorgraph.messages.gaussian import Moments
 from factorgraph.results.beliefs import Axis
+from factorgraph.schedules import routing
 from factorgraph.variables import Ref
+
+
+class SendList(list[Send]):
+    """Several sends from one call of `Kit.send`."""
 
 
 class Kit:
@@ -25,7 +32,9 @@ class Kit:
         One number, starting at zero. Add each term of the log evidence to it, with ``add=True``.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, order: Any = None) -> None:
+        #: What makes the sends of `send`, once there are any.
+        self.order, self._problem = order, problem
         self._template, self._observed = problem.template, problem.observed
         self.batch, self._labels = problem.batch, SlotNaming(problem.template)
         self.loaders: dict[Edge, Callable[[Problem], Any]] = {}
@@ -38,6 +47,25 @@ class Kit:
         """Return a new stored edge, with a message for each position `over` some dimensions."""
         dims = (over,) if isinstance(over, str) else tuple(over)
         return Edge(name, like, (*self.batch, *dims), **options)
+
+    def send(self, sender: Any, receiver: Any, **position: int) -> Send | SendList:
+        """Return the sum-product message from a factor to a variable, or the other way, as a send.
+
+        The two ends and the position are as for `Run.message`. Where several edges join the ends,
+        as over time, this is a list of sends, which may stand wherever one may. They come in order
+        of position, or to a lagged variable such as ``x.prev`` in reverse.
+
+        A factor reads the messages to it that the schedule sends anywhere, and multiplies out any
+        others itself. A prior or a reading whose message the schedule leaves out is sent first.
+        """
+        self.order = self.order or routing.for_written_order(self._problem)
+        for dim, at in position.items():
+            if not isinstance(at, int | np.integer):
+                raise ScheduleError(f"kit.send takes an index for {dim}, not {at!r}.")
+        sizes = self._problem.axes.sizes
+        place = {dim: at + sizes.get(dim, 0) * (at < 0) for dim, at in position.items()}
+        sends = self.order.sends(sender, receiver, place)
+        return sends[0] if len(sends) == 1 else SendList(sends)
 
     def data(self, variable: str | Ref) -> Edge:
         """Return a variable's data: components with NaN in gaps, or a state number, -1 in gaps."""

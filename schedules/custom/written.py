@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine.program import Program, Scan, Step
+from factorgraph.engine.program import Loop, Program, Scan, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, ScheduleError
@@ -16,7 +16,7 @@ from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.custom.convergence import converged, watched
 from factorgraph.schedules.custom.edited import rewrite
-from factorgraph.schedules.custom.kit import Kit, refuse_belief
+from factorgraph.schedules.custom.kit import Kit, SendList, refuse_belief
 from factorgraph.schedules.custom.recurrence import WrittenRecurrence
 from factorgraph.schedules.custom.soundness import (
     DryRun,
@@ -29,6 +29,8 @@ from factorgraph.variables import TIME, Ref, Variable
 
 #: The length of time that a stream is checked for: longer than any dry run.
 LONG = 10**6
+#: A length at which to see whether a schedule writes the graph out.
+SHORT = 64
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ class Written(Schedule):
     ----------
     write
         Takes the kit and returns a list of sends and loops. It is called once for each form of
-        data, whatever its length.
+        data, whatever its length; one that uses `Kit.send`, twice for each length.
     exact
-        Whether the beliefs that it finds are exact.
+        Whether the beliefs that it finds are exact. Those from `Kit.send` tell for themselves.
     """
 
     write: Callable[[Kit], Sequence[Step]]
@@ -51,7 +53,9 @@ class Written(Schedule):
         """Return the program, or refuse one that reads a message before it exists."""
         bound, pin = problem.template.bound, problem.template.pinned(self.write)
         binding = bound((self, pin, problem.form), lambda: WrittenBinding(self, problem))
-        sizes = shortened(binding.iterations | problem.axes.sizes, binding.program)
+        if (order := binding.kit.order) and (key := order.key(problem)) != binding.key:
+            binding = bound((self, pin, key), lambda: WrittenBinding(self, problem))
+        sizes = shortened(binding.sizes | problem.axes.sizes, binding.program)
         bound((binding, *sizes.items()), lambda: binding.check(sizes))
         return binding
 
@@ -60,6 +64,11 @@ class Written(Schedule):
         return WrittenRecurrence(self._written, self.exact)
 
     def _written(self, problem: Problem) -> tuple[Kit, Sequence[Step], dict[str, int]]:
+        if self.bind(replace(problem, axes=problem.axes.replaced(TIME, SHORT))).kit.order:
+            raise ScheduleError(
+                "kit.send writes the whole graph out, so it does not run online. Write the sends "
+                "in a Scan over time, or use schedules.Filter()."
+            )
         binding = self.bind(replace(problem, axes=problem.axes.replaced(TIME, LONG)))
         return binding.kit, binding.steps, binding.iterations
 
@@ -69,17 +78,30 @@ class WrittenBinding(Binding):
 
     def __init__(self, schedule: Written, problem: Problem) -> None:
         self.exact, self.kit = schedule.exact, Kit(problem)
-        written = program_of(schedule.write(self.kit), "The schedule's function")
-        self.iterations, steps = iterations(written), rewrite(written.steps, checked)
-        self.steps = steps
+        given = schedule.write(self.kit)
+        if order := self.kit.order:
+            order.rehearsed()
+            self.kit, self.key = Kit(problem, order), order.key(problem)
+            given = _unpacked(schedule.write(self.kit))
+        written = program_of(given, "The schedule's function")
+        self.iterations = iterations(written)
+        self.sizes, steps = self.iterations | (order.edges.sizes if order else {}), [*written.steps]
+        if order:
+            sizes = self.sizes | problem.axes.sizes
+            shortened(sizes, written)  # which refuses a loop of no known length
+            steps = order.completed(steps, sizes)
+        self.steps = steps = rewrite(steps, checked)
         for dim in reversed(problem.batch):
             steps = [Scan(dim, steps)]
         steps, self.watched = watched(steps)
-        self.runner = Runner(Program(steps))
+        self.runner = (order.running if order else Runner)(Program(steps))
 
     def check(self, sizes: dict[str, int]) -> None:
         """Raise unless each message is sent before it is read, and each belief is sent."""
-        dry = DryRun(self.program, sizes, self.kit.loaders)
+        order = self.kit.order
+        dry = DryRun(
+            self.program, sizes, {*self.kit.loaders, *(order.edges.inputs if order else ())}
+        )
         dry.require_sound()
         for edge in self.kit.beliefs.values():
             dry.require_sent(edge, list(np.ndindex(*(sizes[dim] for dim in edge.dims))))
@@ -89,11 +111,29 @@ class WrittenBinding(Binding):
         given = {edge: loader(problem) for edge, loader in self.kit.loaders.items()}
         for edge in given.keys() & self.program.written:
             given[edge] = np.array(given[edge])
-        return self.runner.workspace(self.iterations | problem.axes.sizes, given)
+        sizes, order = self.iterations | problem.axes.sizes, self.kit.order
+        return order.load(problem, sizes, given) if order else self.runner.workspace(sizes, given)
 
-    def result(self, problem: Problem, workspace: Workspace) -> "WrittenPosterior":
-        """Return the beliefs that the schedule wrote."""
-        return WrittenPosterior(problem, self, workspace)
+    def result(self, problem: Problem, workspace: Workspace) -> Posterior:
+        """Return the beliefs that the schedule wrote, or else those that its messages give."""
+        if not self._by_messages:
+            return WrittenPosterior(problem, self, workspace)
+        found: Posterior = self.kit.order.result(problem, workspace)
+        if not converged(self.watched, workspace):
+            found.exact = found.converged = False
+        return found
+
+    def belief_so_far(self, *arguments: Any) -> Any:
+        """Return the product of the messages from `Kit.send` so far, if the result is that."""
+        return self.kit.order.belief_so_far(*arguments) if self._by_messages else None
+
+    def message_between(self, *arguments: Any) -> Any:
+        """Return a message from `Kit.send`."""
+        return (self.kit.order or super()).message_between(*arguments)
+
+    @property
+    def _by_messages(self) -> bool:
+        return bool(self.kit.order) and not self.kit.beliefs
 
 
 class WrittenPosterior(Posterior):
@@ -131,3 +171,14 @@ class WrittenPosterior(Posterior):
         if own.kind == "discrete":
             return DiscreteBelief(dims, self.problem.axes, [axis], *self._found[own.name])
         return GaussianBelief(dims, self.problem.axes, axis, *self._found[own.name])
+
+
+def _unpacked(steps: Any) -> Any:
+    """Return steps with the sends of each `SendList` in its place. Anything else stays as it is."""
+    if isinstance(steps, Loop):
+        return replace(steps, body=_unpacked(steps.body))
+    if not isinstance(steps, list | tuple):
+        return steps
+    return [
+        x for step in steps for x in (step if isinstance(step, SendList) else [_unpacked(step)])
+    ]

@@ -12,13 +12,17 @@ from factorgraph.schedules.debugging.conditions import (
     RisingFreeEnergy,
     Surprising,
 )
-from factorgraph.schedules.debugging.run import Run, start
+from factorgraph.schedules.debugging.diagnosis import Diagnosis, Finding
+from factorgraph.schedules.debugging.run import Run
+from factorgraph.schedules.debugging.starting import start, start_most_probable
 from factorgraph.schedules.debugging.steps import Step
 
 __all__ = [
     "Comparison",
     "Condition",
     "CostlyCollapse",
+    "Diagnosis",
+    "Finding",
     "Improper",
     "RisingFreeEnergy",
     "Run",
@@ -26,4 +30,5 @@ __all__ = [
     "Surprising",
     "compare",
     "start",
+    "start_most_probable",
 ]

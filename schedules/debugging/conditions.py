@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from factorgraph.data.problem import Problem
 from factorgraph.engine.program import Send
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.errors import ScheduleError
@@ -16,6 +17,9 @@ from factorgraph.stepping.fast_forward import Watch
 
 if TYPE_CHECKING:
     from factorgraph.schedules.debugging.steps import Step
+
+#: The edge that holds each slice's log evidence.
+EVIDENCE = "log evidence"
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,16 @@ class Improbable(Surprising):
     @staticmethod
     def score(send: Send, inputs: Tree, result: Tree) -> Array:
         """Return the distance at which a Gaussian reading would lose as many nats."""
-        found = (x for to, x in by_edge(send.output, result) if to.edge.name == "log evidence")
-        return _largest(np.sqrt(np.maximum(-2 * np.min(each), 0.0)) for each in found)
+        found = (x for to, x in by_edge(send.output, result) if to.edge.name == EVIDENCE)
+        lost = (np.sqrt(np.maximum(-2 * np.min(each), 0.0)) for each in found)
+        return _largest([Surprising.score(send, inputs, result), *lost])
+
+
+def surprise_for(problem: Problem) -> type[Surprising]:
+    """Return the form of `Surprising` that suits a problem's data."""
+    variables = problem.template.variables
+    real = any(variables[name].kind == "real" for name in problem.observed)
+    return Surprising if real else Improbable
 
 
 @dataclass(frozen=True)

@@ -1,88 +1,94 @@
 """How far each observation moved a message or a belief, found by leaving it out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.data.series import MISSING
-from factorgraph.errors import DataError, FactorGraphError, ScheduleError
+from factorgraph.errors import FactorGraphError, ScheduleError
 from factorgraph.families.distances import distance
-from factorgraph.options import require_count
 from factorgraph.results.beliefs import pointwise
+from factorgraph.results.influence import Readings, ranked
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.debugging import editing
 from factorgraph.schedules.debugging.dependence import depends_on, present
+from factorgraph.schedules.streaming.replay import StreamUpdate, Window
 from factorgraph.stepping.cursor import Cursor, Sent
-from factorgraph.stepping.messages import label
+from factorgraph.variables import Variable
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
-def on_message(cursor: Cursor, sent: Sent, schedule: Schedule, most: int) -> "xr.DataArray":
+def on_message(cursor: Cursor, sent: Sent, schedule: Schedule | None, most: int) -> "xr.DataArray":
     """Return the distance from a message to what it would be without each of some observations."""
-
-    def gap(other: Cursor) -> float | None:
-        editing.repeat(other, [edit for edit in cursor.edits if edit.sent.address < sent.address])
-        found = editing.counterpart(other, sent)
-        return found and sent.writes[0].distance(found.writes[0])
-
-    reached = {str(name): flags.values for name, flags in depends_on(cursor, sent).items()}
-    return _ranked(cursor.problem, schedule, reached, sent.writes[0].place, most, gap)
-
-
-def on_belief(
-    cursor: Cursor, name: str, place: Mapping[str, int], schedule: Schedule, most: int
-) -> "xr.DataArray":
-    """Return the same for the belief about a variable that the run would end with."""
-
-    def final(other: Cursor) -> "xr.Dataset":
-        editing.repeat(other, cursor.edits)
-        return pointwise(editing.result(other)[name], place).to_dataset()
-
     problem = cursor.problem
-    seen = final(Cursor(cursor.binding, problem, None))
-    every = {name: present(problem, name) for name in problem.values}
-    return _ranked(problem, schedule, every, place, most, lambda x: distance(seen, final(x)))
+    if schedule is None:
+        window = _window(cursor)
+        candidates = window.readings()
+    else:
+        flags = {str(name): each.values for name, each in depends_on(cursor, sent).items()}
+        candidates = _readings(problem, flags)
 
-
-def _ranked(
-    problem: Problem,
-    schedule: Schedule,
-    candidates: Mapping[str, np.ndarray],
-    near: Mapping[str, Any],
-    most: int,
-    gap: Callable[[Cursor], float | None],
-) -> "xr.DataArray":
-    import xarray as xr
-
-    require_count(most, "most", error=DataError)
-    nearest = []
-    for name, flags in candidates.items():
-        variable, places = problem.template.variables[name], np.argwhere(flags)
-        dims = (*problem.observed[name].batch, *variable.over)
-        steps = (abs(places[:, k] - near[dim]) for k, dim in enumerate(dims) if dim in near)
-        far = sum(steps, np.zeros(len(places)))
-        for i in np.argsort(far, stable=True)[: most * (variable.kind != "input")]:
-            nearest.append((far[i], name, dict(zip(dims, places[i], strict=True))))
-    chosen = [each[1:] for each in sorted(nearest, key=lambda each: each[0])[:most]]
-    gaps = []
-    for name, place in chosen:
-        gaps.append(gap(_without(problem, schedule, name, place)))
-        if gaps[-1] is None:
+    def gap(name: str, place: Mapping[str, int]) -> float:
+        if schedule is None:
+            update = window.without(name, place)
+            other = Cursor(update, update.problem, None)
+        else:
+            other = _without(problem, schedule, name, place)
+        editing.repeat(other, [edit for edit in cursor.edits if edit.sent.address < sent.address])
+        twin = editing.counterpart(other, sent)
+        if twin is None or (found := sent.writes[0].distance(twin.writes[0])) is None:
             raise ScheduleError(
                 f"With an entry of {name!r} left out, the schedule sends no message like this one. "
                 "Ask about a variable's belief, with about=."
             )
-    order = np.argsort(-np.array(gaps, float), stable=True)
-    chosen = [chosen[i] for i in order]
-    coords: dict[str, Any] = {"variable": [name for name, _ in chosen]}
-    for dim in dict.fromkeys(dim for _, place in chosen for dim in place):
-        coords[dim] = [label(problem, dim, at[dim]) if dim in at else None for _, at in chosen]
-    along = {name: ("observation", values) for name, values in coords.items()}
-    return xr.DataArray(np.array(gaps, float)[order], along, ["observation"], "influence")
+        return found
+
+    return ranked(candidates, sent.writes[0].place, most, gap, problem.axes)
+
+
+def on_belief(
+    cursor: Cursor, about: Variable, place: Mapping[str, int], schedule: Schedule | None, most: int
+) -> "xr.DataArray":
+    """Return the same for the belief about a variable that the run would end with."""
+    problem = cursor.problem
+
+    def previewed(update: StreamUpdate) -> Any:
+        other = Cursor(update, update.problem, None)
+        editing.repeat(other, cursor.edits)
+        other.finish()
+        return update.preview(other.workspace)
+
+    if schedule is None:
+        return _window(cursor).influence(about, place, most, previewed, previewed(cursor.binding))
+
+    def final(other: Cursor) -> "xr.Dataset":
+        editing.repeat(other, cursor.edits)
+        return pointwise(editing.result(other)[about.name], place).to_dataset()
+
+    def gap(name: str, at: Mapping[str, int]) -> float:
+        return distance(seen, final(_without(problem, schedule, name, at))) or 0.0
+
+    seen = final(Cursor(cursor.binding, problem, None))
+    every = {name: present(problem, name) for name in problem.values}
+    return ranked(_readings(problem, every), place, most, gap, problem.axes)
+
+
+def _window(cursor: Cursor) -> Window:
+    """Return the readings that a stream will hold after the update that a cursor is in."""
+    if not isinstance(update := cursor.binding, StreamUpdate):
+        raise ScheduleError("This run has no readings to leave out.")
+    return Window(update.preview(update.run(update.problem)))
+
+
+def _readings(problem: Problem, flags: Mapping[str, np.ndarray]) -> Iterator[Readings]:
+    for name, own in flags.items():
+        if (variable := problem.template.variables[name]).kind != "input":
+            dims = (*problem.observed[name].batch, *variable.over)
+            yield Readings(name, dims, np.argwhere(own))
 
 
 def _without(problem: Problem, schedule: Schedule, name: str, place: Mapping[str, int]) -> Cursor:

@@ -10,13 +10,13 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.errors import DataError, ScheduleError, UnknownNameError
-from factorgraph.graph import Graph
+from factorgraph.factor import Factor
 from factorgraph.results.posterior import Posterior
-from factorgraph.schedules import routing
 from factorgraph.schedules.base import Binding, Result, Schedule
 from factorgraph.schedules.debugging import (
     beliefs,
     dependence,
+    diagnosis,
     editing,
     influence,
     recomputed,
@@ -25,13 +25,12 @@ from factorgraph.schedules.debugging import (
 )
 from factorgraph.schedules.debugging.conditions import (
     Condition,
-    Improbable,
     RisingFreeEnergy,
     Surprising,
+    surprise_for,
 )
 from factorgraph.schedules.debugging.page import Page
 from factorgraph.schedules.debugging.steps import Step
-from factorgraph.schedules.streaming.base import Stream
 from factorgraph.stepping.cursor import Cursor, Sent
 from factorgraph.stepping.fast_forward import Watch
 from factorgraph.stepping.sites import AFTER, Address, just_before
@@ -192,8 +191,20 @@ class Run(Generic[Result]):
             found.schedule = self.schedule
         return found
 
-    def message(self, edge: str, **position: Any) -> "xr.Dataset":
-        """Return the message that an edge holds now, by default the latest sent on it."""
+    def message(
+        self, edge: str | Factor | Ref, receiver: str | Factor | Ref | None = None, **position: Any
+    ) -> "xr.Dataset":
+        """Return the message that an edge holds now, by default the latest sent on it.
+
+        Name an edge of the printed schedule, or give the two ends of one of the graph's:
+        ``message(factor, x)`` or ``message(x, factor)``. Of a factor that is repeated, the position
+        picks the instance, and ``x`` or ``x.prev`` the port. ``x.at(2)`` picks a member.
+        """
+        if receiver is not None:
+            cursor, place = self._cursor, self._indices(position)
+            return self.binding.message_between(cursor, edge, receiver, place)
+        if not isinstance(edge, str):
+            raise ScheduleError(f"Give both ends, as message(factor, x). {edge} is only one.")
         cursor, edges, place = self._cursor, self._sites.edges(edge), self._indices(position)
         found = self._sites.last_write(edges, place, cursor.at)
         own = found[1].edge if found else edges[0]
@@ -239,7 +250,8 @@ class Run(Generic[Result]):
 
     def depends_on(self) -> "xr.Dataset":
         """Return, for each observed variable, which of its entries reach the latest message."""
-        self._require_series()
+        if self.schedule is None:
+            raise ScheduleError("A stream does not keep its readings. Use run.influence().")
         return dependence.depends_on(self._cursor, self._latest())
 
     def influence(
@@ -250,12 +262,22 @@ class Run(Generic[Result]):
         Each of the `most` observations nearest to it is left out in turn. The distance is in
         standard deviations for a Gaussian, and in total variation for probabilities. With `about`,
         the subject is that variable's final belief, at a position or wherever it moves most.
+        In a stream's update, the observations are those within its lag.
         """
-        cursor, schedule = self._cursor, self._require_series()
+        cursor, schedule = self._cursor, self.schedule
         if about is None:
             return influence.on_message(cursor, self._latest(), schedule, most)
-        name = self.problem.template.variable(about).name
-        return influence.on_belief(cursor, name, self._indices(position), schedule, most)
+        own = self.problem.template.variable(about)
+        return influence.on_belief(cursor, own, self._indices(position), schedule, most)
+
+    def diagnose(self, most: int = 10) -> diagnosis.Diagnosis:
+        """Return the places that most deserve a look, ranked. `goto` moves to any of them.
+
+        They are flat beliefs, edges that have not settled, surprising readings and costly
+        collapses: up to `most` of each. The whole run is made again for this, with its
+        replacements, and compiled where that pays. This one does not move.
+        """
+        return diagnosis.diagnose(self._cursor, most)
 
     def trace(self, edge: str | None = None, limit: int | None = None) -> "xr.Dataset":
         """Send the remaining messages, and return them along the dimension ``step``.
@@ -328,11 +350,6 @@ class Run(Generic[Result]):
             raise ScheduleError("No message has been sent yet. Go on with step() or until().")
         return sent
 
-    def _require_series(self) -> Schedule:
-        if self.schedule is None:
-            raise ScheduleError("A stream does not keep its readings. Start a run on the series.")
-        return self.schedule
-
     def _recalled(self, address: Address, access: Any) -> Any:
         sent = self._cursor.recall(address)
         while sent and not any(each.edge is access.edge for each in sent.writes):
@@ -378,10 +395,8 @@ class Run(Generic[Result]):
         cursor.advance((AFTER,))
 
     def _watch(self, condition: Condition) -> Watch:
-        variables = self.problem.template.variables
-        real = any(variables[name].kind == "real" for name in self.problem.values)
-        if type(condition) is Surprising and not real:
-            condition = Improbable(condition.level)
+        if type(condition) is Surprising:
+            condition = surprise_for(self.problem)(condition.level)
         return Watch(condition.score, condition.level, self._repeats)
 
     @functools.cached_property
@@ -420,28 +435,3 @@ def _count(by: str | int) -> int | None:
 
 def _written(position: Mapping[str, Any]) -> str:
     return ", ".join(f"{dim}={at!r}" for dim, at in position.items())
-
-
-def start(
-    graph: Graph | Stream,
-    data: Any = None,
-    schedule: Schedule | None = None,
-    *,
-    sizes: Mapping[str, int] | None = None,
-    parameters: Mapping[str, Any] | None = None,
-    compiled: bool | None = None,
-    bookkeeping: bool = False,
-) -> Run[Posterior]:
-    """Return a run that has not sent any message yet; arguments as for `infer`.
-
-    Given a stream in place of a graph, the run is its next update, which `Run.finish` commits.
-    With `bookkeeping`, the run also stops at steps that only count, copy, check or repeat.
-    """
-    if isinstance(graph, Stream):
-        if (schedule, sizes, parameters) != (None, None, None):
-            raise ScheduleError("A stream has its own schedule and sizes. Give it only the data.")
-        compiled = graph.opening.compiled if compiled is None else compiled
-        return Run(*graph.stage(data), compiled, None, bookkeeping)
-    problem = Problem.read(graph, data, sizes, parameters, compiled=compiled)
-    schedule = routing.for_marginals(problem, schedule)
-    return Run(schedule.bind(problem), problem, compiled, schedule, bookkeeping)

@@ -104,11 +104,11 @@ class Step:
     def previous(self) -> "xr.Dataset | None":
         """Return the message that this edge had one turn earlier of the innermost loop.
 
-        Where that loop goes through a graph's members, it is their message of the iteration before.
+        Where that loop goes through a graph's members, it is their last within 2,000 messages.
         """
         *outer, turn, last = self.sent.address if self.position else (0, 0)
-        if self._by_member:
-            return self._last_on_these_links()
+        if self._members(self.sent) is not None:
+            return self._last_of_these_members()
         earlier = (*outer, turn - 1, last)
         if self._cursor.sites.nearest(self.sent.site, {}, earlier, False) != earlier:
             return None
@@ -130,17 +130,19 @@ class Step:
     def _heading(self) -> Heading:
         return Titles.of(self._cursor).heading(self.sent)
 
-    @property
-    def _by_member(self) -> bool:
-        message = self.sent.writes[0]
-        route = message.family.route(message.value)
-        return bool(route and set(route.loops) & set(self.position))
+    def _members(self, sent: Sent) -> tuple[int, ...] | None:
+        message = sent.writes[self._which]
+        return message.family.members(message.value)
 
-    def _last_on_these_links(self) -> "xr.Dataset | None":
-        cursor, sent = self._cursor, self.sent
-        earlier = cursor.recent(lambda x: x.site is sent.site and x.address < sent.address)
-        steps = (Step(each, cursor, [sent.writes[self._which].edge]) for each in earlier)
-        return next((step.message for step in steps if step.links == self.links), None)
+    def _last_of_these_members(self) -> "xr.Dataset | None":
+        sent, own = self.sent, self._members(self.sent)
+
+        def wanted(other: Sent) -> bool:
+            earlier = other.site is sent.site and other.address < sent.address
+            return earlier and self._members(other) == own
+
+        found = self._cursor.search(wanted, sent.address)
+        return found and found.writes[self._which].dataset()
 
     def _by_name(self, messages: list[Message]) -> "dict[str, xr.Dataset]":
         found: dict[str, xr.Dataset] = {}

@@ -19,7 +19,6 @@ from factorgraph.factor import Factor
 from factorgraph.families import Link, Route, listed
 from factorgraph.schedules.debugging import recomputed
 from factorgraph.stepping.cursor import Cursor, Sent
-from factorgraph.stepping.messages import label
 from factorgraph.stepping.sites import Site, SiteIndex, stem, unnumbered
 from factorgraph.variables import TIME, Ref
 
@@ -80,7 +79,7 @@ class Titles:
             if len(self._sites.spans[loop]) == np.prod(shape):
                 at = dict(zip(problem.batch, map(int, np.unravel_index(index, shape)), strict=True))
         return ", ".join(
-            f"{dim} {i}" + (f" ({name})" if (name := label(problem, dim, i)) != i else "")
+            f"{dim} {i}" + (f" ({name})" if (name := problem.axes.name(dim, i)) != i else "")
             for dim, i in at.items()
         )
 
@@ -132,7 +131,7 @@ class Titles:
     @functools.cached_property
     def _ranks(self) -> dict[Site, int]:
         """Number the sends that would have one title at some position, from the second on."""
-        alike, found = defaultdict[tuple[str, ...], list[Site]](list), {}
+        alike, found = defaultdict[tuple[str, ...], list[Site]](list), dict[Site, int]()
         for site in self._sites.all:
             others = alike[(*self._ends(site), site.send.label, _direction(site))]
             ranks = [found.get(other, 1) for other in others if self._overlap(site, other)]
@@ -186,7 +185,7 @@ def is_bookkeeping(sent: Sent, sites: SiteIndex) -> bool:
     if sent.site in hidden(sites):
         return True
     message = sent.writes[0]
-    return message.family.is_empty(message.value)
+    return message.family.members(message.value) == ()
 
 
 def hidden(sites: SiteIndex) -> set[Site]:

@@ -1,6 +1,7 @@
 """Loopy propagation bound to a form of problem: from the data to a workspace, and back."""
 
 import math
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import inner_iterations, warn_unconverged
 from factorgraph.layout.flat.answers import by_variable
 from factorgraph.results.explanation import Explanation
+from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.loopy import decoding
 from factorgraph.schedules.loopy.blocks import ITERATION
@@ -23,7 +25,10 @@ from factorgraph.schedules.loopy.state import NetworkState, constant_messages
 from factorgraph.schedules.loopy.tables import Tables
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from factorgraph.schedules.loopy.schedules import Loopy
+    from factorgraph.stepping.cursor import Cursor
 
 #: Messages that move less than this have converged, where no other tolerance is set.
 TOLERANCE = 1e-9
@@ -97,6 +102,21 @@ class LoopyBinding(Binding):
         """Return the posterior, or for max-product the explanation."""
         return self._labelled(self._read(problem, workspace))
 
+    def message_between(
+        self, cursor: "Cursor", sender: Any, receiver: Any, position: Mapping[str, int]
+    ) -> "xr.Dataset":
+        """Return a message as the beliefs now hold it: damped, and flat until it is first sent."""
+        from factorgraph.schedules.loopy import inspection
+        from factorgraph.schedules.loopy.edges import EdgeIndex
+
+        problem = cursor.problem
+        index = problem.template.bound(
+            (EdgeIndex, self.network), lambda: EdgeIndex(self.network, problem)
+        )
+        member, place = inspection.split(problem, position)
+        state = self._read(problem, cursor.workspace).state
+        return inspection.between(state, index, *index.one(sender, receiver, place), member)
+
     def _run(self, problem: Problem, workspace: Workspace, compiled: bool | None) -> Termination:
         order, whole = self.order, range(self.schedule.iterations)
         spans = [whole] if problem.batch else [whole[:FIRST_ITERATIONS], whole[FIRST_ITERATIONS:]]
@@ -152,7 +172,7 @@ class LoopyBinding(Binding):
         check(run.state, converged)
         if self.network.by_max:
             with inner_iterations():
-                found: Any = self._explanation(run.state, exact, converged)
+                found: Any = explanation(run.state, self.schedule.infer, exact, converged)
         else:
             found = LoopyPosterior(run, exact, converged)
         if self.schedule.tol and not found.converged:
@@ -165,22 +185,25 @@ class LoopyBinding(Binding):
         wide = any(len(rule.ports) > WIDE for rule in rules)
         return wide and visits * math.prod(problem.batch_shape) < FEW_VISITS
 
-    def _explanation(self, state: NetworkState, exact: bool, converged: bool) -> Explanation:
-        problem, layout = state.data.problem, state.layout
-        with np.errstate(all="ignore"):
-            states, log_weight = decoding.decode(state)
-        states = np.append(states, np.zeros((len(states), 1), int), 1)[:, layout.of]
-        codes = by_variable(layout.sites, problem, states)
-        infer = self.schedule.infer
-        possible = bool(np.isfinite(log_weight).all())
-        if layout.size.any() and possible:
-            given = infer(problem.with_values(codes, problem.batch))
-            log_weight = np.asarray(given.log_evidence)
-            exact, converged = exact and given.exact, converged and given.converged
-        log_weight = log_weight.reshape(problem.batch_shape)
-        return Explanation(
-            problem, codes, log_weight, exact and possible, infer, converged and possible
-        )
+
+def explanation(
+    state: NetworkState, infer: Callable[[Problem], Posterior], exact: bool, converged: bool
+) -> Explanation:
+    """Return the states that max-product beliefs point to. `infer` finds the reals given those."""
+    problem, layout = state.data.problem, state.layout
+    with np.errstate(all="ignore"):
+        states, log_weight = decoding.decode(state)
+    states = np.append(states, np.zeros((len(states), 1), int), 1)[:, layout.of]
+    codes = by_variable(layout.sites, problem, states)
+    possible = bool(np.isfinite(log_weight).all())
+    if layout.size.any() and possible:
+        given = infer(problem.with_values(codes, problem.batch))
+        log_weight = np.asarray(given.log_evidence)
+        exact, converged = exact and given.exact, converged and given.converged
+    log_weight = log_weight.reshape(problem.batch_shape)
+    return Explanation(
+        problem, codes, log_weight, exact and possible, infer, converged and possible
+    )
 
 
 def _unrestricted(run: Termination) -> Termination:

@@ -111,9 +111,9 @@ class BlockFamily(Family):
         ends = (factors, variables) if self.to_variable else (variables, factors)
         return Route(links, *ends, self._loops)
 
-    def is_empty(self, message: Messages) -> bool:
-        """Tell whether no lane has a factor."""
-        return bool((message.factors < 0).all())
+    def members(self, message: Messages) -> tuple[int, ...]:
+        """Return the factors in the lanes."""
+        return tuple(factor for factor in message.factors.tolist() if factor >= 0)
 
     def edit(self, message: Messages, changes: Parts) -> Messages:
         """Change each edge's message that differs, from its moments or its natural parameters."""

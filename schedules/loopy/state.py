@@ -36,7 +36,7 @@ def constant_messages(rule_group: RuleGroup, data: SiteData) -> GroupMessages:
 
 
 class NetworkState:
-    """`beliefs` (batch, entries), and the messages `held` by the rule groups that iterate.
+    """`beliefs` (batch, entries), and the messages `held` by the rule groups that iterate, or more.
 
     `log_masses` (batch, factors) has `Rule.log_mass` for any rule groups that the run has weighed.
     """
@@ -56,7 +56,9 @@ class NetworkState:
     def sent(self) -> dict[RuleGroup, GroupMessages]:
         """Every rule group's messages and numbers."""
         found = {b: GroupMessages(held, b.numbers(self.data)) for b, held in self._held.items()}
-        return found | {b: constant_messages(b, self.data) for b in self.network.constant}
+        return found | {
+            b: constant_messages(b, self.data) for b in self.network.constant if b not in found
+        }
 
     @functools.cached_property
     def log_constants(self) -> list[np.ndarray]:

@@ -58,6 +58,10 @@ class Stream(ABC):
         """
         raise self._lacks("be stepped")
 
+    def influence(self, about: Any, most: int = 30, **position: Any) -> Any:
+        """Return how far each reading within the lag moved a belief, the farthest first."""
+        raise self._lacks("leave a reading out")
+
     def rewind(self, beliefs: Any) -> None:
         """Go back to where the stream stood when it returned `beliefs`; None is its start."""
         raise self._lacks("go back")

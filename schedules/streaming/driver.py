@@ -4,13 +4,12 @@ import copy
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from factorgraph import memory
 from factorgraph.data.problem import Problem, missing, require_read_together
-from factorgraph.engine import tree
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, FactorGraphError, GraphError, ScheduleError
 from factorgraph.options import require_count
@@ -22,7 +21,11 @@ from factorgraph.schedules.recurrence.stepper import Stepper
 from factorgraph.schedules.streaming.base import Opening, Stream
 from factorgraph.schedules.streaming.dates import Dates, date_of
 from factorgraph.schedules.streaming.fast_path import FastPath
-from factorgraph.variables import TIME
+from factorgraph.schedules.streaming.replay import StreamUpdate, Window
+from factorgraph.variables import TIME, Ref
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 #: Roughly what the beliefs about one step take, besides their arrays.
 SNAPSHOT_BYTES = 1000
@@ -148,6 +151,18 @@ class RecurrentStream(Stream):
             )
         staged = _Staged(self, data)
         return staged, staged.problem
+
+    def influence(self, about: str | Ref, most: int = 30, **position: Any) -> "xr.DataArray":
+        """Return how far each reading within the lag moved a belief, the farthest first.
+
+        The belief is the one that the last update returned, or with ``time=`` another within the
+        lag. Each of the `most` readings nearest to it is left out in turn, which changes nothing in
+        the stream. The distance is as in `Run.influence`.
+        """
+        variable = self.opening.template.variable(about)
+        if self.beliefs is None:
+            raise DataError("There are no readings yet. Give some to update().")
+        return Window(self.beliefs).influence(variable, position, most)
 
     def rewind(self, beliefs: Snapshot[Any] | None) -> None:
         """Go back to where the stream stood when it returned `beliefs`; None is its start."""
@@ -281,35 +296,19 @@ class RecurrentStream(Stream):
         return stepper, values
 
 
-class _Staged(Binding):
+class _Staged(StreamUpdate):
     """One update of a stream, which happens once its result is taken."""
 
     def __init__(self, stream: RecurrentStream, data: Any) -> None:
-        self._stream, self._before, self._t = stream, stream.beliefs, stream.time + 1
-        self._stepper = stepper = stream._loaded(self._t, data, None, private=True)[0]
-        self._start, self._result = stepper.buffer.copy(), self._before
-        self.runner, self.problem = stepper.program.runner, stepper.problem
-        self._spans = dict(stepper.workspace.spans)
-
-    def load(self, problem: Problem) -> Workspace:
-        """Return a workspace of its own, as it stands before the update's first message."""
-        stepper = self._stepper
-        buffer = self._start.copy()
-        given = {edge: stepper.workspace[edge] for edge in stepper.workspace.arrays}
-        given |= {edge: stepper.packing.arrays(buffer, edge) for edge in stepper.packing.places}
-        workspace = self.runner.workspace(stepper.workspace.sizes, given)
-        workspace.spans.update(self._spans)
-        return workspace
+        t = stream.time + 1
+        super().__init__(stream._loaded(t, data, None, private=True)[0], t)
+        self._stream, self._before, self._result = stream, stream.beliefs, stream.beliefs
 
     def result(self, problem: Problem, workspace: Workspace) -> Snapshot[Any]:
         """Move the stream on, and return the beliefs."""
         if self._stream.beliefs not in (self._before, self._result):
             raise ScheduleError("The stream has moved on since this update began. Start it again.")
-        stepper = self._stepper
-        stepper.buffer[:] = self._start
-        for edge in self.program.written & stepper.workspace.arrays.keys():
-            tree.apply(np.copyto, stepper.workspace.arrays[edge], workspace.arrays[edge])
-        self._result = self._stream._commit(stepper.snapshot(self._t, self._start))
+        self._result = self._stream._commit(self.preview(workspace))
         return self._result
 
 

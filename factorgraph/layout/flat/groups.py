@@ -112,12 +112,15 @@ class Group:
         places = zip(span.dims, np.unravel_index(number, span.shape), strict=True)
         return {dim: int(i) + span.start * (dim == TIME) for dim, i in places}
 
-    def instances(self, member: int) -> np.ndarray:
-        """Return the instances that come from one of the `members`."""
-        end = self._ends[member]
-        return np.flatnonzero(
-            (end - self.members[member].span.size <= self._rows) & (self._rows < end)
-        )
+    def instances(self, member: int, position: Mapping[str, int]) -> np.ndarray:
+        """Return the instances of one of the `members` that lie at a position along some dims."""
+        span = self.members[member].span
+        numbers = self._rows - (self._ends[member] - span.size)
+        found = np.flatnonzero((numbers >= 0) & (numbers < span.size))
+        for dim in position.keys() & span.dims:
+            along = np.broadcast_to(span.along(dim), span.shape)
+            found = found[along.flat[numbers[found]] == position[dim]]
+        return found
 
     def take(self, instances: np.ndarray) -> "Group":
         """Return the group of some of the instances."""

@@ -1,0 +1,49 @@
+"""Observations ranked by how far leaving each one out moves something."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from factorgraph.errors import DataError
+from factorgraph.indexes.axes import Axes
+from factorgraph.options import require_count
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Readings(NamedTuple):
+    """The `places` (observations, dims) at which a variable has data."""
+
+    name: str
+    dims: tuple[str, ...]
+    places: np.ndarray
+
+
+def ranked(
+    candidates: Iterable[Readings],
+    near: Mapping[str, Any],
+    most: int,
+    gap: Callable[[str, dict[str, int]], float],
+    axes: Axes,
+) -> "xr.DataArray":
+    """Return ``gap(name, place)`` for the `most` observations nearest a place, largest first."""
+    import xarray as xr
+
+    require_count(most, "most", error=DataError)
+    nearest = []
+    for name, dims, places in candidates:
+        steps = (abs(places[:, k] - near[dim]) for k, dim in enumerate(dims) if dim in near)
+        far = sum(steps, np.zeros(len(places)))
+        for i in np.argsort(far, stable=True)[:most]:
+            nearest.append((far[i], name, dict(zip(dims, places[i].tolist(), strict=True))))
+    chosen = [each[1:] for each in sorted(nearest, key=lambda each: each[0])[:most]]
+    gaps = np.array([gap(name, place) for name, place in chosen], float)
+    order = np.argsort(-gaps, stable=True)
+    chosen = [chosen[i] for i in order]
+    coords: dict[str, Any] = {"variable": [name for name, _ in chosen]}
+    for dim in dict.fromkeys(dim for _, place in chosen for dim in place):
+        coords[dim] = [axes.name(dim, at[dim]) if dim in at else None for _, at in chosen]
+    along = {name: ("observation", values) for name, values in coords.items()}
+    return xr.DataArray(gaps[order], along, ["observation"], "influence")

@@ -15,6 +15,7 @@ from .errors import TooLargeError as TooLargeError
 from .errors import UnknownNameError as UnknownNameError
 from .expressions import Parameter as Parameter
 from .expressions import array as array
+from .expressions import computed as computed
 from .expressions import select as select
 from .factor import Factor as Factor
 from .graph import Graph as Graph

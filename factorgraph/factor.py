@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import re
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -76,6 +77,10 @@ class Factor(Flags):
     def clean(self, port: str, values: np.ndarray) -> np.ndarray:
         """Check the numbers of a coefficient port, and return them in the form that rules take."""
         return values
+
+    def written_out(self, factors: Sequence["Factor"]) -> list["Factor"]:
+        """Return the factors that stand for this one in the template of a graph of `factors`."""
+        return [self]
 
     def parameter_axes(self, along: Callable[[str], Along]) -> tuple[Along, ...]:
         """Return the roles of the axes of a random parameter that it reads, given its ports'."""
@@ -326,6 +331,18 @@ class Factor(Flags):
             own = str(self.defines)
             return f"{type(self).__name__}({own} | {', '.join(n for n in names if n != own)})"
         return f"{type(self).__name__}({', '.join(names)})"
+
+
+def written_out(factors: Sequence[Factor]) -> list[Factor]:
+    """Return a graph's factors, with those that stand for others replaced by them."""
+    found = []
+    for factor in factors:
+        try:
+            found += [x if x is factor else x.resolved() for x in factor.written_out(factors)]
+        except GraphError as error:
+            cause = re.sub(r"^In \w+\(.*?\): ", "", str(error))
+            raise GraphError(f"In {factor}: {cause}") from None
+    return found
 
 
 def pin(factors: Sequence[Factor]) -> tuple[tuple[Factor, ...], Pin | None]:

@@ -14,7 +14,7 @@ from factorgraph.coefficients import Values, matched, numbers
 from factorgraph.engine.pinning import Pin
 from factorgraph.errors import GraphError, ScheduleError, UnknownNameError
 from factorgraph.expressions import Affine, Coefficient, Parameter
-from factorgraph.factor import Factor, pin
+from factorgraph.factor import Factor, pin, written_out
 from factorgraph.indexes.matching import Along, Labelled
 from factorgraph.variables import TIME, Ref, Variable
 
@@ -50,7 +50,7 @@ class Template:
     _lock: Any = field(default_factory=threading.RLock, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.all_factors, self.pin = pin(self.all_factors)
+        self.all_factors, self.pin = pin(written_out(self.all_factors))
 
     @functools.cached_property
     def period(self) -> Any:

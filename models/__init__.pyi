@@ -9,3 +9,6 @@ from .mosaic import Mosaic as Mosaic
 from .state_space import hidden_markov as hidden_markov
 from .state_space import linear_gaussian as linear_gaussian
 from .state_space import switching as switching
+from .time_series import arima as arima
+from .time_series import dynamic_factor as dynamic_factor
+from .time_series import structural as structural

@@ -13,7 +13,7 @@ from factorgraph.engine import linalg, tree
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError, MissingRuleError
 from factorgraph.expressions.base import Expression
-from factorgraph.expressions.formulas import Formula, Writer
+from factorgraph.expressions.formulas import Formula, FormulaWriter
 from factorgraph.expressions.tape import Current, Tape, unchanged
 from factorgraph.indexes.matching import Along, Labelled, relabelled
 
@@ -136,12 +136,14 @@ class Coefficient(Known):
 
     def inner(self) -> list[Labelled]:
         """Return the names and labels of the axes of states and components, for each part."""
-        return [x.inner for x in self._read_parts(self.values.dims, {}) if x.inner]
+        parts = self._read_parts(self.values.dims, {}) if self.has_choices else [self.values]
+        return [x.inner for x in parts if x.inner]
 
     def arrange(self, roles: Sequence[Along]) -> None:
         """Put the values in the order of the roles of their axes."""
         self.roles = tuple(roles)
-        self.values = self.read(self.values.dims)
+        if self.has_choices or self.values.inner:
+            self.values = self.read(self.values.dims)
 
     def resolved(self, named: Collection[str]) -> "Coefficient":
         """Return a private copy, with its `values` read as they stand."""
@@ -423,7 +425,7 @@ class Varying(Known):
         for operand, x in zip(self.operands, examples, strict=True):
             places = np.arange(start, start + x.array.size).reshape(x.array.shape)
             given[id(operand)], start = Labelled(places, x.names, x.labels), start + places.size
-        return tape, Writer(tape, {}, given).formula(self.formula, ())
+        return tape, FormulaWriter(tape, {}, given).formula(self.formula, ())
 
 
 def _example(operand: Any) -> Labelled:

@@ -93,7 +93,7 @@ class Formula:
         return tuple({id(x): x for x in every}.values())
 
 
-class Writer:
+class FormulaWriter:
     """Writes formulas on a tape, each only once.
 
     `parameters` has the places of those by name, and `given` those of other operands by identity.
@@ -111,8 +111,8 @@ class Writer:
             return self.formula(part, named)
         if isinstance(part, Expression):
             return self._parameters[part.name]  # type: ignore[attr-defined]
-        found = numbers(part, "An array")
-        return replace(found, array=self.tape.constant(found.array))
+        found = Labelled.of(part) if type(part) is np.ndarray else numbers(part, "An array")
+        return Labelled(self.tape.constant(found.array), found.names, found.labels)
 
     def formula(self, formula: Formula, named: Collection[str]) -> Labelled:
         """Return the places of a formula, as (its `named` axes, its selectors, the rest)."""
@@ -137,6 +137,9 @@ class Writer:
         if id(which) in self._given:
             return Placed(self._given[id(which)])
         parts = [self.part(part, named) for part in which.parts]
+        plain = len(parts) == 1 and parts[0].bare and not which.has_choices
+        if plain and parts[0].array.ndim >= len(which.selectors):
+            return Placed(parts[0], which.selectors)
         if which.roles:  # it is in a graph, where its labels have been matched
             values = which.like(which.joined(parts)).read(named)
             rest = (None,) * len(values.shape)
@@ -144,7 +147,7 @@ class Writer:
             found = Labelled(values.array.astype(int), values.dims + rest, labels)
             return Placed(found, (*values.dims, *which.selectors))
         found = Labelled.of(parts) if which.has_choices else parts[0]
-        selectors = getattr(which, "selectors", ())
+        selectors = which.selectors
         if found.array.ndim < len(selectors):
             raise GraphError(f"{which} needs one leading axis for each selector.")
         if found.bare:
@@ -174,7 +177,7 @@ class ParameterTape(Tape):
             self.places[name] = np.arange(start, start + each.array.size).reshape(each.array.shape)
             start += each.array.size
         labelled = {name: replace(each, array=self.places[name]) for name, each in own.items()}
-        self.writer = Writer(self, labelled, {})
+        self.writer = FormulaWriter(self, labelled, {})
         self._positions: dict[Any, np.ndarray] = {}
         self._computed = np.zeros(0, int)
 

@@ -16,7 +16,8 @@ from factorgraph.engine import tree
 from factorgraph.engine.pickling import is_toolkits
 from factorgraph.errors import UnknownNameError
 from factorgraph.expressions.base import Expression
-from factorgraph.expressions.tape import Call, Tape, where
+from factorgraph.expressions.stationarity import STEPS
+from factorgraph.expressions.tape import Casewise, Tape, where
 from factorgraph.indexes.matching import Along, Labelled, MismatchError, counts
 
 
@@ -41,6 +42,7 @@ NAMED = {
     **MOVING,
     **_by_name("sum mean prod cumsum cumprod diff max min trace dot outer kron convolve clip"),
     **_by_name("solve inv det cholesky matrix_power norm", np.linalg),
+    **STEPS,
     where: "where",
     first_axis: "first axis",
 }
@@ -261,7 +263,7 @@ def _whole(tape: Tape, formula: Any, arrays: list[Labelled], lead: int) -> Label
         fixed = [_OPERAND if isinstance(x, Expression) else x for x in formula.arguments]
         bind = functools.partial(_bound, fixed, formula.options)
         key = id(function), *(x.tobytes() if isinstance(x, np.ndarray) else repr(x) for x in fixed)
-        function = Call(
+        function = Casewise(
             function, bind, [len(x.names) for x in arrays], (key, repr(formula.options))
         )
     like = [x for x in arrays if not x.bare]

@@ -29,7 +29,7 @@ def unchanged(function: Any) -> Any:
     return function
 
 
-class Call:
+class Casewise:
     """A function of whole arrays, applied to each case along their leading axes.
 
     Parameters
@@ -99,10 +99,10 @@ class Call:
         return Function(plain, f"function {self.__name__}", owner)
 
 
-class Step(NamedTuple):
+class TapeStep(NamedTuple):
     """``vector[out] = function(*(vector[at] for at in arguments))``.
 
-    The function takes leading axes. It is a `Call`, a ufunc, `where`, or has its own ``pull``.
+    The function takes leading axes. It is a `Casewise`, a ufunc, `where`, or has its own ``pull``.
     """
 
     function: Any
@@ -123,7 +123,7 @@ class Tape:
     """
 
     def __init__(self, free: np.ndarray, current: Current = unchanged) -> None:
-        self.free, self.current, self.steps = len(free), current, list[Step]()
+        self.free, self.current, self.steps = len(free), current, list[TapeStep]()
         self.values, self.fixed = np.append(free, 0.0), np.arange(len(free) + 1) == len(free)
 
     @property
@@ -156,10 +156,10 @@ class Tape:
         """Append a function of the arrays at some places, and return the places of its result."""
         with np.errstate(all="ignore"):
             found = np.asarray(self._call(function, [self.values[at] for at in arguments]), float)
-        if not isinstance(function, Call) and all(self.fixed[at].all() for at in arguments):
+        if not isinstance(function, Casewise) and all(self.fixed[at].all() for at in arguments):
             return self.constant(found)
         out = slice(self.size, self.size + found.size)
-        self.steps.append(Step(function, arguments, out, found.shape))
+        self.steps.append(TapeStep(function, arguments, out, found.shape))
         return self.constant(found, fixed=False)
 
     def forward(self, free: np.ndarray, current: Current | None = None) -> np.ndarray:
@@ -177,7 +177,7 @@ class Tape:
         vector = free
         for function, arguments, out, shape in self.steps:
             vector = linalg.join([vector, self.values[vector.shape[-1] : out.start]], -1)
-            options = {"current": current, "owner": owner} if isinstance(function, Call) else {}
+            options = {"current": current, "owner": owner} if isinstance(function, Casewise) else {}
             found = 1.0 * function(*(vector[..., at] for at in arguments), **options)
             lead = found.shape[: found.ndim - len(shape)]
             vector = linalg.join([vector, np.reshape(found, (*lead, math.prod(shape)))], -1)
@@ -199,13 +199,13 @@ class Tape:
         return total[: self.free]
 
     def _call(self, function: Any, arrays: list[Array], current: Current | None = None) -> Array:
-        if not isinstance(function, Call):
+        if not isinstance(function, Casewise):
             return function(*arrays)
         with Session.current():
             return function(*arrays, current=current or self.current)
 
     def _pull(self, function: Any, weights: Array, value: Array, arrays: list[Array]) -> Any:
-        if isinstance(function, Call):
+        if isinstance(function, Casewise):
             return function.pull(weights, *arrays, current=self.current)
         if function is np.matmul:
             return weights @ arrays[1].mT, arrays[0].mT @ weights

@@ -85,13 +85,20 @@ def join_node(cls: type[Factor], ports: dict[str, Any], options: dict[str, Any])
 def _split_coefficient(which: Coefficient) -> dict[str, Any]:
     several = isinstance(which.source, Choices)
     numbers = {"choices": list(which.source)} if several else {"source": which.source}
+    if which.roles and "values" not in vars(which):  # in a formula, where they are not found again
+        numbers["roles"] = which.roles
     return {**numbers, "selectors": which.selectors, "by_position": which.by_position}
 
 
 def _join_coefficient(
-    selectors: Any, source: Any = None, choices: Any = None, by_position: bool | None = None
+    selectors: Any,
+    source: Any = None,
+    choices: Any = None,
+    by_position: bool | None = None,
+    roles: Any = (),
 ) -> Coefficient:
     which = Coefficient(source if choices is None else Choices(choices), selectors)
+    which.roles = roles
     # Format 1 lacks the flag. It read the states and components of a DataArray by position.
     values = (x.value if isinstance(x, Parameter) else x for x in choices or [source])
     labelled = any(isinstance(value, xr.DataArray) for value in values)

@@ -132,7 +132,8 @@ def test_every_node_comes_back_with_its_numbers_and_options(again):
             np.testing.assert_equal(
                 *({d: list(x) for d, x in c.values.coords.items()} for c in (ours, theirs))
             )
-    public = [getattr(nodes, name) for name in nodes.__all__ if name != "Node"]
+    # `Stationary` is saved as the factors that it stands for, which its own tests read back.
+    public = [getattr(nodes, name) for name in nodes.__all__ if name not in ("Node", "Stationary")]
     untried = [cls for cls in public if isinstance(cls, type) and issubclass(cls, fg.Factor)]
     assert [cls for cls in untried if not any(isinstance(f, cls) for f in before)] == []
 

@@ -5,6 +5,7 @@ holds only until a module is patched or a source file is edited.
 """
 
 import contextlib
+import functools
 import hashlib
 import sys
 import threading
@@ -22,6 +23,8 @@ from factorgraph.engine.pickling import TOOLKIT, _installed, _package
 Manifest = dict[str, tuple[str, bytes, bytes]]
 
 _CONSTANTS = (type(None), bool, int, float, str)
+_ARRAYS = (np.ndarray, np.generic, tuple)
+_WRAPPERS = {property: "fget", classmethod: "__func__", functools.cached_property: "func"}
 _LOCK = threading.Lock()
 
 
@@ -43,15 +46,19 @@ class _Module:
             return False
 
     def _line(self, name: str, value: Any) -> str:
+        if type(value) is types.FunctionType:  # as most are
+            self.patched |= _is_users(str(value.__globals__.get("__name__")))
+            return f"{name} {value.__module__} {value.__qualname__}\n"
         if isinstance(value, types.ModuleType) or (name[:2] == "__" and not callable(value)):
             return ""  # Python adds some of these as it goes
         if isinstance(value, _CONSTANTS):
             return f"{name} {value!r}\n"
-        if isinstance(value, np.ndarray | np.generic | tuple):
+        if isinstance(value, _ARRAYS):
             plain = not isinstance(value, tuple) or all(isinstance(x, _CONSTANTS) for x in value)
             return f"{name} {value!r}\n" if plain else ""
-        value = value.fget if isinstance(value, property) else value
-        self.patched = self.patched or _is_users(value)
+        if inner := _WRAPPERS.get(type(value)):
+            value = getattr(value, inner)
+        self.patched |= _is_users(_package(value))
         return f"{name} {getattr(value, '__qualname__', '')}\n"
 
 
@@ -112,8 +119,9 @@ def matches(other: Mapping[str, tuple[str, bytes, bytes]]) -> bool:
     return False
 
 
-def _is_users(value: Any) -> bool:
-    package = _package(value)
+@functools.cache
+def _is_users(module: str) -> bool:
+    package = module.partition(".")[0]
     if package == TOOLKIT or package.startswith(("namedtuple_", "_cython_")):
         return False
     return package == "unittest" or not (package in sys.stdlib_module_names or _installed(package))

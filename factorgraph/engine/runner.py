@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 #: Runs of more messages than this take NumPy about as long as a compile.
 MANY_SENDS = 3000
 #: Runs of more than this take as long as loading a kernel from disk; the second, LLVM included.
-FEW_SENDS, SOME_SENDS = 20, 500
+FEW_SENDS, SOME_SENDS = 100, 700
 #: A program is compiled once its runs in NumPy have taken this long: more are likely to come.
 PATIENCE_SECONDS = 0.02
 #: Beyond this many written sends a program stays in NumPy, since compile time grows with them.
@@ -63,9 +63,13 @@ class Runner:
         """Compile at the second run, however short the first was."""
         self._patience = 0.0
 
-    def _at_hand(self) -> bool:
-        """Tell whether there is a kernel, looking once for one that needs no tracing."""
-        if self._kernel is None and not self._sought:
+    def at_hand(self, sends: int) -> bool:
+        """Tell whether there is a kernel, and look once for one that so many sends would repay.
+
+        Nothing is traced or compiled for that.
+        """
+        least = FEW_SENDS if "llvmlite.binding" in sys.modules else SOME_SENDS
+        if self._kernel is None and not self._sought and sends > least:
             self._sought = True
             if entry := self._listing.read():
                 from factorgraph.engine.native.kernel import Kernel
@@ -152,7 +156,4 @@ class Runner:
             return False
         turns = (math.prod(len(workspace.span(loop)) for loop in nest) for nest in self._nests)
         sends = sum(count * effort for count, effort in zip(turns, self._efforts, strict=True))
-        if sends > MANY_SENDS or self._spent > self._patience:
-            return True
-        started = "llvmlite.binding" in sys.modules
-        return sends > (FEW_SENDS if started else SOME_SENDS) and self._at_hand()
+        return sends > MANY_SENDS or self._spent > self._patience or self.at_hand(sends)

@@ -145,6 +145,11 @@ class Stepper(Generic[P]):
         Interpreter(self.program.runner.program, self.workspace).run()
         self.patience -= self.patience > 0
         self.program.interpreted += 1
+        runner = self.program.runner
+        if self.patience > 0 and runner.at_hand(
+            self.program.interpreted * len(runner.program.sends)
+        ):
+            self.patience = 0
 
     def _run_compiled(self) -> None:
         if self.call is None:

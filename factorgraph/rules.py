@@ -189,6 +189,8 @@ class Flags:
     skips_gaps: bool = False
     #: Whether its rules can take the ports of many instances at once, along a leading axis.
     stacks: bool = True
+    #: Whether `Graph.do` put it in, so that ``free=`` leaves it as it is.
+    forced: bool = False
     #: Whether inference passes over the factor, as it does over costs and decisions.
     planning_only: bool = False
     #: For a cost: whether `expansion` is the cost itself.

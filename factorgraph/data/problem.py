@@ -234,8 +234,12 @@ def read_series(template: Template, data: Any) -> dict[str, series.Series]:
             f"Data must map variable names to values, as in {{'y': readings}}, not be a "
             f"{type(data).__name__}. The variables are {list(template.variables)[:12]}."
         )
-    found = {}
-    for key, value in data.items():
+    found, items = {}, data.items()
+    if not isinstance(data, Mapping):
+        from factorgraph.data import cases
+
+        items = cases.columns(template, data) if cases.holds_cases(template, data) else items
+    for key, value in items:
         variable = template.variable(key)
         if variable.name in found or getattr(key, "variable", key) is not key:
             raise DataError(f"Give the data for {variable.name!r} once, under its plain name.")

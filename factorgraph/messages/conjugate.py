@@ -6,10 +6,31 @@ run over the members of a plate, or over modes, and broadcast.
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.engine.tree import Array, Record, Tree
+from factorgraph.errors import MissingRuleError
+
+
+class Drawn(NamedTuple):
+    """Values of a parameter: probabilities, or a regression's weights and its noise's `root`."""
+
+    mean: np.ndarray
+    root: Any = None
+
+    def summary(self) -> dict[str, tuple[tuple[str, ...], Array]]:
+        """Return the arrays under the names that a belief gives their expectations."""
+        if self.root is None:
+            return {"mean": (("state",), self.mean)}
+        square = ("response", "response_")
+        if not self.mean.shape[-1]:
+            whitener = np.linalg.inv(self.root)
+            return {"mean": (square, whitener @ whitener.mT)}
+        weights = ("response", "regressor"), self.mean
+        return {"mean": weights, "noise_cov": (square, self.root.mT @ self.root)}
 
 
 class Conjugate(Record, ABC):
@@ -46,6 +67,10 @@ class Conjugate(Record, ABC):
     @abstractmethod
     def summary(self) -> dict[str, tuple[tuple[str, ...], Array]]:
         """Return the arrays that describe the belief, each with the roles of its own axes."""
+
+    def draw(self, rng: np.random.Generator, lead: tuple[int, ...]) -> Drawn:
+        """Return values of the parameter, with leading axes that the belief's broadcast to."""
+        raise MissingRuleError(f"{type(self).__name__} has no rule draw(rng, lead). Define it.")
 
     def recentred(self, statistics: Tree, about: Self) -> Tree:
         """Return statistics that were taken `about` another belief, as if taken about this one."""

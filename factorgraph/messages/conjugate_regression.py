@@ -14,7 +14,7 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.engine.linalg import diagonal, join, outer
 from factorgraph.engine.tree import Array
-from factorgraph.messages.conjugate import Conjugate
+from factorgraph.messages.conjugate import Conjugate, Drawn
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian, stack
 
 Noise = Literal["full", "diagonal", "shared"]
@@ -203,6 +203,10 @@ class RegressionBelief(Conjugate):
             found["precision"] = (("regressor", "regressor_"), self.precision)
         return found
 
+    def draw(self, rng: np.random.Generator, lead: tuple[int, ...]) -> Drawn:
+        """Draw the noise, and then the weights given that."""
+        return drawn(self, self.dof[..., None], self.spread[..., None, :, :], rng, lead)
+
     @property
     def _block(self) -> int:
         """The size of each independent Wishart on the diagonal of L."""
@@ -235,6 +239,20 @@ class RegressionBelief(Conjugate):
 
     def _leverage(self, regressors: Any) -> Array:
         return squares(times(self.spread, regressors)).sum(-1)
+
+
+def drawn(
+    belief: Any, dof: Array, spread: Array, rng: np.random.Generator, lead: tuple[int, ...]
+) -> Drawn:
+    """Draw from a belief whose `dof` and `spread` have an axis of responses (Bartlett)."""
+    (n, p), full = belief.mean.shape[-2:], belief.noise == "full"
+    squares = np.maximum(rng.chisquare(dof - full * np.arange(n), (*lead, n)), 1e-300)
+    squares = squares[..., :1] if belief.noise == "shared" else squares
+    lower = np.tril(rng.standard_normal((*lead, n, n)), -1) * full
+    whitener = lower + np.sqrt(squares)[..., None] * np.eye(n)
+    root = np.linalg.solve(whitener, np.linalg.cholesky(belief.scatter, upper=True))
+    errors = root.mT @ rng.standard_normal((*lead, n, p))
+    return Drawn(belief.mean + np.vecmat(errors, spread), root)
 
 
 def moments(z: Any, residual: Any) -> Array:

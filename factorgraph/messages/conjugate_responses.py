@@ -15,7 +15,7 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.engine.linalg import diagonal, outer
 from factorgraph.engine.tree import Array
-from factorgraph.messages.conjugate import Conjugate
+from factorgraph.messages.conjugate import Conjugate, Drawn
 from factorgraph.messages.conjugate_regression import (
     LOG_TWO_PI,
     Noise,
@@ -23,6 +23,7 @@ from factorgraph.messages.conjugate_regression import (
     RegressionBelief,
     RegressionScatter,
     StudentT,
+    drawn,
     moments,
     shifted,
     squares,
@@ -97,6 +98,12 @@ class ByResponse(Conjugate):
             filled = np.vecmat(np.matvec(W, residual * scale), gain)
             errors = outer(filled, filled) + cov - gain.mT @ gain
         return found._replace(whole=whole * gram, partial=(1 - whole) * errors)
+
+    def draw(self, rng: np.random.Generator, lead: tuple[int, ...]) -> Drawn:
+        """Draw the noise, and then each response's weights given that."""
+        if self.noise == "full":
+            return self.pooled().draw(rng, lead)
+        return drawn(self, self.dof, self.spread, rng, lead)
 
     def split(self, statistics: RegressionScatter) -> Scatters:
         """Return the statistics of whole readings in this family's form."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.engine.linalg import pick
 from factorgraph.engine.tree import Array
-from factorgraph.messages.conjugate import Conjugate
+from factorgraph.messages.conjugate import Conjugate, Drawn
 
 
 class WeightsBelief(Conjugate):
@@ -61,6 +61,14 @@ class DirichletWeights(WeightsBelief):
         """The mean and the concentration."""
         return {"mean": (("state",), self.mean), "concentration": (("state",), self.concentration)}
 
+    def draw(self, rng: np.random.Generator, lead: tuple[int, ...]) -> Drawn:
+        """Normalise Gamma variates. They are made as logs, since small ones would underflow."""
+        from scipy.special import softmax
+
+        shape, each = (*lead, self.concentration.shape[-1]), self._possible
+        logs = np.log(rng.gamma(each + 1, size=shape)) - rng.exponential(size=shape) / each
+        return Drawn(softmax(np.where(self.concentration > 0, logs, -np.inf), -1))
+
     @property
     def _possible(self) -> Array:
         return np.where(self.concentration > 0, self.concentration, 1.0)
@@ -103,6 +111,10 @@ class EstimatedWeights(WeightsBelief):
     def summary(self) -> dict[str, tuple[tuple[str, ...], Array]]:
         """The estimate."""
         return {"mean": (("state",), self.mean)}
+
+    def draw(self, rng: np.random.Generator, lead: tuple[int, ...]) -> Drawn:
+        """The estimate, every time."""
+        return Drawn(self.mean + np.zeros((*lead, 1)))
 
 
 def _entry(table: Array, state: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Graphs to and from other tools and files: pgmpy, networkx, BIF and UAI."""
+"""Graphs to and from other tools and files: pgmpy, networkx, BIF, XMLBIF, NET, XDSL and UAI."""
 
 from factorgraph.models.exchange.files import read, read_evidence, write
 from factorgraph.models.exchange.pgmpy_export import to_pgmpy

@@ -24,7 +24,7 @@ from factorgraph.schedules.inference import infer, most_probable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe the sub-command's arguments."""
-    parser.add_argument("file", help="a .bif or .uai model, perhaps gzipped")
+    parser.add_argument("file", help="a .bif, .xmlbif, .net, .xdsl or .uai model, perhaps gzipped")
     repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
     parser.add_argument("-e", "--evidence", metavar="NAME=STATE", help="what was seen", **repeated)
     parser.add_argument("--evidence-file", metavar="FILE", help="a UAI evidence file")

@@ -9,28 +9,33 @@ from typing import Any
 
 import numpy as np
 
+from factorgraph.data.cases import CASE
 from factorgraph.errors import FactorGraphError, GraphError, TooLargeError
 from factorgraph.files import naming, replacing
 from factorgraph.graph import Graph, require_graph
-from factorgraph.models.exchange import bif, uai
+from factorgraph.models.exchange import bif, pgmpy_files, uai
 from factorgraph.models.exchange.network import TableNetwork
 
 #: The most text that a file may hold, once it is unzipped.
 MOST_BYTES = 2**28
-FORMATS = {".bif": bif, ".uai": uai}
-#: The ending of a UAI file with sparse tables, which is read but not written.
-SPARSE = {".suai": uai}
-#: The batch dimension of an evidence file that holds several cases.
-CASE = "case"
+WRITERS = {".bif": bif.written, ".uai": uai.written}
+READERS = {
+    ".bif": bif.parse,
+    **dict.fromkeys([".uai", ".suai"], uai.parse),
+    **dict.fromkeys([".xmlbif", ".bifxml", ".xml"], pgmpy_files.parse_xmlbif),
+    ".net": pgmpy_files.parse_net,
+    ".xdsl": pgmpy_files.parse_xdsl,
+}
 
 
 def read(path: str | os.PathLike[str]) -> Graph:
-    """Return the graph in a ``.bif`` or ``.uai`` file, either of which may end in ``.gz``.
+    """Return the graph in a ``.bif``, ``.xmlbif``, ``.net``, ``.xdsl`` or ``.uai`` file.
 
-    BIF keeps its names. The variables of a UAI file are ``x0``, ``x1`` and so on.
+    Any may be gzipped, with ``.gz`` after that ending. Names are kept, but the variables of a UAI
+    file are ``x0``, ``x1`` and so on.
     """
     with _naming(path) as file:
-        return _format(file, FORMATS | SPARSE).parse(_text(file)).graph()
+        return _format(file, READERS)(_text(file)).graph()
 
 
 def read_evidence(path: str | os.PathLike[str], graph: Graph) -> dict[str, Any]:
@@ -62,7 +67,7 @@ def write(
     and UAI keeps the order of variables and states but not their names.
     """
     with _naming(path) as target:
-        content = _format(target, FORMATS).written(TableNetwork.of(graph, sizes)).encode()
+        content = _format(target, WRITERS)(TableNetwork.of(graph, sizes)).encode()
         with replacing(target) as draft:
             draft.write_bytes(gzip.compress(content, mtime=0) if _zipped(target) else content)
 
@@ -78,7 +83,7 @@ def _zipped(path: Path) -> bool:
 def _format(path: Path, formats: Mapping[str, Any]) -> Any:
     suffix = (path.with_suffix("") if _zipped(path) else path).suffix.lower()
     if suffix not in formats:
-        raise GraphError("The name must end in .bif, .uai, .bif.gz or .uai.gz.")
+        raise GraphError(f"The name must end in one of {', '.join(formats)}, or that and .gz.")
     return formats[suffix]
 
 

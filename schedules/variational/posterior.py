@@ -99,6 +99,13 @@ class VariationalPosterior(Posterior):
             past = self._predicted(self.problem)
         return forecast(past, self._predicted, steps, data, parameters)
 
+    def sample(self, n: int | None = None, seed: Any = None) -> "dict[str, xr.DataArray]":
+        """Draw the parameters, and all that the data leave unknown given each draw of those."""
+        from factorgraph.schedules.variational.sampling import samples
+
+        self.require_unedited("Sampling")
+        return samples(self.problem, self._random, self.parameters, n, seed)
+
     def _predicted(self, problem: Problem) -> Posterior:
         task = replace(self._task, learn=False, started=(), evidence="predictive")
         sweeps = task.bind(replace(problem, partial=self._partial))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from factorgraph.schedules.variational.posterior import VariationalPosterior
 from factorgraph.variables import Ref, Variable
 
 #: The most sweeps that may be asked for.
+if TYPE_CHECKING:
+    import xarray as xr
+
 MOST_ITERATIONS = 10_000_000
 #: Sweeps drain a spare component only slowly, so deletions begin at this many times `tol`.
 SLOW = 1000
@@ -75,6 +78,15 @@ class Variational(Schedule):
     def bind(self, problem: Problem) -> Binding:
         """Return the sweeps."""
         return VariationalBinding(self, problem)
+
+    def sample(self, problem: Problem, n: int | None, seed: Any) -> "dict[str, xr.DataArray]":
+        """Draw the parameters from their priors, or if there are readings from their posteriors."""
+        from factorgraph.schedules.variational.sampling import samples
+
+        if any(problem.template.variables[name].kind != "input" for name in problem.values):
+            return self.infer(problem).sample(n, seed)
+        parameters = parameters_of(problem)
+        return samples(problem, parameters, {k: x.example for k, x in parameters.items()}, n, seed)
 
     def seeded(self) -> "Variational":
         """Return the schedule with a seed that gives the same start each time."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.data.series import Series, place
 from factorgraph.errors import DataError
-from factorgraph.expressions import Affine, Coefficient
+from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
 from factorgraph.messages.linear import evaluate
 from factorgraph.template import Template
@@ -82,18 +82,13 @@ class Occurrences:
     def port(self, name: str) -> Any:
         """Return the value of one port."""
         port = self.factor.ports[name]
-        if isinstance(port, Affine):
-            return evaluate(port, [*map(self.atom, port.atoms())])
-        return self.atom(port)
+        if isinstance(port, Ref | Coefficient):
+            return self.atom(port)
+        return evaluate(port, [*map(self.atom, port.atoms())], self.factor)
 
     def parents(self) -> dict[str, Any]:
         """Return every port but the child."""
         return {name: self.port(name) for name in self.factor.ports if name != self.factor.child}
-
-
-def distinct(refs: Sequence[Ref]) -> list[Ref]:
-    """Return references without those that stand for the same value as an earlier one."""
-    return [ref for i, ref in enumerate(refs) if not any(map(ref.same, refs[:i]))]
 
 
 def require_counts(template: Template, given: Mapping[str, Series]) -> None:

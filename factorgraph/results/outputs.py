@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph import memory
-from factorgraph.data.occurrences import Occurrences, distinct
+from factorgraph.data.occurrences import Occurrences
 from factorgraph.data.problem import Problem
 from factorgraph.engine import linalg
 from factorgraph.errors import DataError
-from factorgraph.factor import Factor
-from factorgraph.messages.discrete import align
-from factorgraph.messages.gaussian import Gaussian, Moments
+from factorgraph.messages.gaussian import Moments
 from factorgraph.results.beliefs import GaussianBelief
+from factorgraph.results.occurrences import Believed, believed
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
@@ -27,12 +26,14 @@ def with_predicted_gaps(posterior: "Posterior", data: GaussianBelief, name: str)
     """
     problem = posterior.problem
     factor, gaps = problem.template.outputs[name], data._free
-    if gaps is None or any(not isinstance(x, int) for r in factor.refs for x in r.picks.values()):
+    if gaps is None:
         return data
     since = problem.axes.sizes.get(TIME, 0) - data.axes.sizes.get(TIME, 0)
     memory.require(10 * gaps.nbytes, f"The belief about {name!r}", "Ask about a shorter series.")
+    if (each := believed(posterior, [factor], since)[0]) is None:
+        return data
     with np.errstate(all="ignore"):
-        dims, (mean, cov, flat) = _predicted(posterior, factor, since)
+        dims, (mean, cov, flat) = _predicted(each)
 
     def placed(array: np.ndarray, core: int, blank: float) -> np.ndarray:
         array = np.moveaxis(array, [dims.index(dim) for dim in data.dims], range(len(dims)))
@@ -80,35 +81,12 @@ def with_drawn_gaps(
     return found
 
 
-def _predicted(posterior: "Posterior", factor: Factor, since: int) -> tuple[list[Any], Moments]:
+def _predicted(each: Believed) -> tuple[list[Any], Moments]:
     """Return some dimensions, and along them the child's moments and whether it is flat."""
-    problem, child = posterior.problem, factor.defines
-    unknown = [r for r in factor.refs if r is not child and not problem.complete(r.variable.name)]
-    hidden = distinct(unknown)
-    modes = [ref for ref in hidden if ref.variable.kind == "discrete"]
-    reals = {ref: ref.variable.size for ref in hidden if ref.variable.kind != "discrete"}
-    each = Occurrences(problem, factor, modes, since)
-    weight, flat = np.ones(each.shape), np.zeros(each.shape, bool)
-    if hidden:
-        belief: Any = posterior.joint(*hidden)
-
-        def laid_out(array: np.ndarray) -> np.ndarray:
-            found = align(array, (*belief.dims, *modes), tuple(each.spans))
-            return found[tuple(slice(-n, None) for n in each.shape)]
-
-        if modes:
-            weight = weight * laid_out(belief._probs)
-        if reals:
-            root = linalg.cholesky(laid_out(belief._cov))
-            whole = Gaussian.of(laid_out(belief._mean), {"posterior": root})
-            each.unknown += [(ref, whole[at]) for ref, at in linalg.spans(reals).items()]
-            if belief._free is not None:
-                flat = flat | laid_out(belief._free).any((-2, -1))
-    found = factor.rules.forward(**each.parents())
-    states = tuple(range(len(each.shape) - len(modes), len(each.shape)))
-    share = weight[..., None]
+    found = each.factor.rules.forward(**each.parents())
+    dims = [dim for dim in each.spans if isinstance(dim, str)]
+    states, share = tuple(range(len(dims), len(each.shape))), each.weight[..., None]
     mean = np.where(share > 0, share * found.mean, 0.0).sum(states, keepdims=True)
     spread = found.cov + linalg.outer(found.mean - mean, found.mean - mean)
     cov = np.where(share[..., None] > 0, share[..., None] * spread, 0.0).sum(states)
-    dims = [dim for dim in each.spans if isinstance(dim, str)]
-    return dims, Moments(mean.squeeze(states), cov, flat.any(states))
+    return dims, Moments(mean.squeeze(states), cov, each.flat.any(states))

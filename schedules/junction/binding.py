@@ -25,7 +25,6 @@ from factorgraph.schedules.junction.refusal import listed
 from factorgraph.schedules.junction.results import FlatBeliefs
 from factorgraph.schedules.junction.sampling import samples
 from factorgraph.schedules.junction.sends import Sends
-from factorgraph.variables import Ref
 
 #: Planning takes about as long, for each site, as the kernel takes to visit this many entries.
 PLANNING_ENTRIES = 30_000
@@ -133,7 +132,8 @@ class Marginals(TreeBinding):
     def solve(self, problem: Problem, compiled: bool | None = None) -> TreePosterior:
         """Run both passes."""
         plan, self._stand_in = self._stand_in or self.plan, None
-        return self._posterior(plan, problem, *_run(plan, problem, compiled))
+        total, (found,), flat = _run(plan, problem, compiled)
+        return self._posterior(plan, problem, total, found, flat)
 
     def result(self, problem: Problem, workspace: Workspace) -> TreePosterior:
         """Return the posterior of a run that was stepped."""
@@ -153,11 +153,13 @@ class Marginals(TreeBinding):
         best.plan = self.plan
         return best
 
-    def joint(self, problem: Problem, refs: Sequence[Ref]) -> Any:
-        """Return a joint belief, from a tree in which the references share a clique."""
-        question = Question(self.plan.layout, refs)
-        plan = problem.template.bound((self, str(refs)), lambda: self.plan.asking(question.sites))
-        return question.belief(problem, *_run(plan, problem, problem.compiled)[1])
+    def joints(self, problem: Problem, questions: Sequence[Question]) -> list[Any]:
+        """Return joint beliefs, from one tree in which the sites of each share a clique."""
+        asked = [question.sites for question in questions]
+        key = self, *((sites.shape, sites.tobytes()) for sites in asked)
+        plan = problem.template.bound(key, lambda: self.plan.asking(asked))
+        found = _run(plan, problem, problem.compiled)[1]
+        return [each.belief(problem, *x) for each, x in zip(questions, found, strict=True)]
 
     def samples(self, problem: Problem, n: int | None, seed: Any) -> Any:
         """Return draws of every variable that the data leave unknown."""
@@ -166,9 +168,9 @@ class Marginals(TreeBinding):
     def _posterior(
         self, plan: TreePlan, problem: Problem, total: Array, found: FlatBeliefs, flat: list[int]
     ) -> TreePosterior:
-        joint = functools.partial(self.joint, problem)
+        joints = functools.partial(self.joints, problem)
         draw = functools.partial(self.samples, problem)
-        return TreePosterior(problem, plan, None if flat else total, found, joint, draw)
+        return TreePosterior(problem, plan, None if flat else total, found, joints, draw)
 
 
 class Best(TreeBinding):
@@ -208,17 +210,17 @@ class Best(TreeBinding):
 
 def _run(
     plan: TreePlan, problem: Problem, compiled: bool | None
-) -> tuple[np.ndarray, FlatBeliefs, list[int]]:
+) -> tuple[np.ndarray, list[FlatBeliefs], list[int]]:
     """Return the log evidence, the beliefs that the plan is for, and any sites left flat."""
-    gather = results.marginals if plan.asked is None else results.joints
     totals, parts, flat = [], [], []
     for loaded in plan.loads(Evidence.of(plan.layout, problem)):
         total, answers = plan.tables.posteriors(loaded.logs, compiled)
         totals.append(plan.require_possible(loaded, total))
         answers = plan.tables.normalised(answers)
+        run = plan, loaded.evidence, answers, plan.beliefs(loaded, answers)
         try:
-            parts.append(gather(plan, loaded.evidence, answers, plan.beliefs(loaded, answers)))
+            parts.append([results.marginals(*run)] if plan.asked is None else results.joints(*run))
         except passes.UnstableError:
             return _run(plan.two_way, problem, compiled)
         flat += plan.flat_sites(loaded)
-    return np.concatenate(totals), results.joined(parts), flat
+    return np.concatenate(totals), [*map(results.joined, zip(*parts, strict=True))], flat

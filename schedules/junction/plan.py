@@ -41,7 +41,7 @@ class TreePlan:
     Parameters
     ----------
     asked
-        (positions, references): sites whose joint beliefs are wanted in place of the marginals.
+        Arrays (positions, references) of sites whose joint beliefs are wanted, and not the marginals.
     hint
         The elimination order of a similar plan, to try first.
     two_way
@@ -52,7 +52,7 @@ class TreePlan:
     hidden
         The discrete sites whose marginals are the tree's first answers.
     questions
-        For each row of `asked`, its hidden real sites and its hidden discrete ones.
+        For each row of those, its hidden real sites and its hidden discrete ones.
     root_leaves, answer_of
         The leaf that each root of the forest fills. For each such leaf, and each that stands for a
         question, the number of the tree's answer that is its posterior.
@@ -62,7 +62,7 @@ class TreePlan:
         self,
         flat: Flat,
         pattern: Pattern,
-        asked: np.ndarray | None = None,
+        asked: Sequence[np.ndarray] | None = None,
         hint: elimination_order.EliminationOrder | None = None,
         two_way: bool = False,
     ) -> None:
@@ -72,7 +72,8 @@ class TreePlan:
         is_real, is_mode = unknown & ~layout.discrete, unknown & layout.discrete
         self.questions: list[tuple[Scope, Scope]] = [
             (tuple(row[is_real[row]].tolist()), tuple(np.unique(row[is_mode[row]]).tolist()))
-            for row in (() if asked is None else asked)
+            for rows in asked or ()
+            for row in rows
         ]
         parts = [p for g in flat.groups for p in (g.split(unknown) if layout.any_real else [g])]
         self.leaves = leaves = Leaves(layout, pattern.known)
@@ -115,7 +116,7 @@ class TreePlan:
         """The plan to turn to after an `UnstableError`."""
         return TreePlan(self._flat, self.pattern, self.asked, self.tree.order, two_way=True)
 
-    def asking(self, asked: np.ndarray) -> "TreePlan":
+    def asking(self, asked: Sequence[np.ndarray]) -> "TreePlan":
         """Return the plan for some joint beliefs, in this order of elimination if it serves."""
         return TreePlan(self._flat, self.pattern, asked, self.tree.order)
 

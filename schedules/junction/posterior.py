@@ -1,13 +1,15 @@
 """The posterior that a junction tree returns."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.errors import DataError, GraphError
+from factorgraph.factor import Factor
+from factorgraph.layout.flat import Question
 from factorgraph.results.beliefs import Axis, Belief, DiscreteBelief, GaussianBelief
 from factorgraph.results.posterior import PerProblem, Posterior, companions, infinite_evidence
 from factorgraph.schedules.chain.schedules import Filter
@@ -41,12 +43,12 @@ class TreePosterior(UnrolledPosterior):
         plan: TreePlan,
         total: np.ndarray | None,
         found: FlatBeliefs,
-        joint: Callable[[Sequence[Ref]], Any],
+        joints: Callable[[Sequence[Question]], list[Belief]],
         draw: Callable[[int | None, Any], Any],
     ) -> None:
         super().__init__(problem, exact=True)
         self._plan, self._total, self._found = plan, total, found
-        self._joint, self._draw = joint, draw
+        self._joints, self._draw = joints, draw
         self._lead = problem.batch_shape
         self._probs = found.probs if self._lead else found.probs[0]
         self._tables = plan.layout.tables
@@ -76,6 +78,13 @@ class TreePosterior(UnrolledPosterior):
         self.require_unedited("Sampling")
         return self._draw(n, seed)
 
+    def within(self, asked: Mapping[Factor, Sequence[Ref]]) -> dict[Factor, Belief]:
+        """As for any posterior, but in one run, and for members that index arrays pick too."""
+        if not (questions := Question.within(self._plan.layout, asked)):
+            return {}
+        self.require_unedited("A joint belief")
+        return dict(zip(questions, self._joints([*questions.values()]), strict=True))
+
     def __getitem__(self, key: Any) -> Belief:
         # Reading every marginal of a network must not cost more than finding them did.
         if key not in self._tables or self._lead:
@@ -89,7 +98,7 @@ class TreePosterior(UnrolledPosterior):
         variable, *others = refs
         if others or not isinstance(variable, Variable):
             self.require_unedited("A joint belief")
-            return self._joint(refs)
+            return self._joints([Question(self._plan.layout, refs)])[0]
         problem, layout, (probs, mean, cov, free) = self.problem, self._plan.layout, self._found
         name, shape = variable.name, (*layout.shape(variable), variable.size)
         dims, axis = (*problem.batch, *variable.over), Axis(name, variable.labels)

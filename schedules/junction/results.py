@@ -11,6 +11,7 @@ from factorgraph.schedules.junction.evidence import Evidence
 from factorgraph.schedules.junction.gaussian_cliques import GaussianClique
 from factorgraph.schedules.junction.passes import Beliefs
 from factorgraph.schedules.junction.plan import TreePlan
+from factorgraph.schedules.junction.tree import Scope
 
 
 class FlatBeliefs(NamedTuple):
@@ -52,10 +53,25 @@ def marginals(
 
 def joints(
     plan: TreePlan, evidence: Evidence, answers: np.ndarray, beliefs: Beliefs
+) -> list[FlatBeliefs]:
+    """Return the joint beliefs about each array of sites that the plan was `asked`."""
+    every, first, found = plan.asked or (), 0, []
+    cliques = list(beliefs) if len(every) > 1 else beliefs
+    for asked in every:
+        questions, first = plan.questions[first : first + len(asked)], first + len(asked)
+        found.append(_joint(plan, evidence, answers, iter(cliques), asked, questions))
+    return found
+
+
+def _joint(
+    plan: TreePlan,
+    evidence: Evidence,
+    answers: np.ndarray,
+    beliefs: Beliefs,
+    asked: np.ndarray,
+    questions: Sequence[tuple[Scope, Scope]],
 ) -> FlatBeliefs:
-    """Return the joint belief about each row of the sites that the plan was `asked`."""
-    asked = plan.asked
-    assert asked is not None
+    """Return the joint belief about each row of some sites, whose hidden ones are `questions`."""
     layout, batch, discrete = plan.layout, len(answers), plan.layout.discrete[asked[0]]
     shape = (batch, len(asked), *layout.size[asked[0, discrete]])
     probs = np.zeros(shape)
@@ -66,7 +82,7 @@ def joints(
     mean[...] = np.expand_dims(evidence.readings[:, cells], tuple(range(2, len(shape))))
 
     def record(row: int, weights: np.ndarray, moments: Moments | None) -> None:
-        modes, named = plan.questions[row][1], asked[row, discrete].tolist()
+        modes, named = questions[row][1], asked[row, discrete].tolist()
         indices: Any = np.indices(weights.shape, sparse=True)
         members, *grid = indices
         at = [grid[modes.index(s)] if s in modes else evidence.states[members, s] for s in named]
@@ -82,7 +98,7 @@ def joints(
                     into[:, row][place] = by_state
 
     waiting: dict[GaussianClique, list[int]] = {}
-    for row, (reals, modes) in enumerate(plan.questions):
+    for row, (reals, modes) in enumerate(questions):
         if reals and plan.forest:
             waiting.setdefault(plan.forest.home(reals), []).append(row)
         else:
@@ -90,7 +106,7 @@ def joints(
     for clique, weights, moments in beliefs if waiting else ():
         for row in waiting.get(clique, ()):
             hidden = cells[row][~plan.pattern.known_cells[cells[row]]]
-            link = clique.link(hidden, plan.questions[row][1])
+            link = clique.link(hidden, questions[row][1])
             record(row, *rows.narrowed(link, weights, moments))
     if discrete.all():
         return FlatBeliefs(probs)

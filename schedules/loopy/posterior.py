@@ -1,13 +1,14 @@
 """The result of loopy sum-product, and the checks that a run has one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.errors import ImpossibleEvidenceError, ImproperError, ScheduleError
+from factorgraph.factor import Factor
 from factorgraph.layout.flat import Question
 from factorgraph.layout.flat.linear import true_evidence
 from factorgraph.layout.flat.sites import batch_place
@@ -94,11 +95,18 @@ class LoopyPosterior(Posterior):
         }
         return labelled_draws(many, values, n, rng)
 
+    def within(self, asked: Mapping[Factor, Sequence[Ref]]) -> dict[Factor, Belief]:
+        """As for any posterior, and for members that index arrays pick too."""
+        questions = Question.within(self._state.layout.sites, asked)
+        return {factor: self._answer(question) for factor, question in questions.items()}
+
     def _belief(self, refs: Sequence[Ref]) -> Belief:
         for ref in refs:
             if ref.variable.kind == "input" and ref.variable.name not in self.problem.values:
                 raise ImproperError(f"The input {ref} has no distribution. Give it in the data.")
-        question = Question(self._state.layout.sites, refs)
+        return self._answer(Question(self._state.layout.sites, refs))
+
+    def _answer(self, question: Question) -> Belief:
         with np.errstate(all="ignore"):
             belief = question.belief(self.problem, **joints.belief(self._state, question.sites))
         if isinstance(belief, GaussianBelief) and not self._state.network.exact:

@@ -57,7 +57,9 @@ def errors(dynamics, readings, start, variance):
         if data.any():
             density = getattr(sensor, "pmf", None) or sensor.pdf
             mean, std = smoothed(kernel, prior, density(data[:, None]))
-            posts = [fg.infer(g, {"y": data}, x) for x in (None, schedules.ExpectationPropagation())]
+            posts = [
+                fg.infer(g, {"y": data}, x) for x in (None, schedules.ExpectationPropagation())
+            ]
             found.append([(abs(post["x"].values[:, 0] - mean) / std).max() for post in posts])
     return np.array(found)
 

@@ -1,6 +1,7 @@
 """The factor graph that a user builds. Schedules read its `Template`."""
 
 import contextlib
+import importlib
 import math
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -149,6 +150,15 @@ class Graph:
         graph = Graph.of(self.template, live=self._watched is not None)
         graph._followed = list(self._followed)
         return graph
+
+    def do(self, settings: Mapping[Any, Any]) -> "Graph":
+        """Return the graph after an intervention, as in ``net.do({"valve": "shut"})``.
+
+        Each variable that is named loses its own distribution, and takes its value for certain.
+        """
+        # The new factors are nodes, which stand above the graph.
+        interventions = importlib.import_module("factorgraph.nodes.interventions")
+        return interventions.intervened(self, settings)
 
     def draw(self, unroll: Any = None, schedule: Any = None, **options: Any) -> Any:
         """Draw the template, or `unroll` steps of it; see `factorgraph.plots.draw`."""

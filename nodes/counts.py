@@ -306,7 +306,8 @@ def _quantile(
     def climb(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         k, chance, left, going = state
         chance = chance * ratio(k)
-        return k + going, chance, left - chance, going & (left > chance) & (chance > 1e-18)
+        spent = (k > mean) & (chance < 1e-18)  # round-off may leave the sum short of one
+        return k + going, chance, left - chance, going & (left > chance) & ~spent
 
     start = first, chance, left, left > 0
     count = loop(int(SUMMED), climb, start, until=lambda state: ~state[3].any())[0]

@@ -212,7 +212,7 @@ def test_a_binomial_forecast_has_the_moments_of_a_grid():
     [
         *[
             (lambda y, r=r: Poisson(y, np.log(r)), stats.poisson(r))
-            for r in (0.01, 6, 399, 401, 1e6)
+            for r in (0.01, 6, 49, 399, 401, 1e6)
         ],
         (lambda y: Binomial(y, 1.0), stats.binom(1, special.expit(1))),
         (lambda y: Binomial(y, 3.0, 50), stats.binom(50, special.expit(3))),

@@ -41,7 +41,7 @@ class TreePlan:
     Parameters
     ----------
     asked
-        Arrays (positions, references) of sites whose joint beliefs are wanted, and not the marginals.
+        Arrays (positions, references) of sites whose joints are wanted in place of the marginals.
     hint
         The elimination order of a similar plan, to try first.
     two_way

@@ -379,8 +379,10 @@ def sample(case, schedule):
         draws = fg.sample(case.graph(), case.given(), 500, seed=0, compiled=False)
     else:
         draws = fg.infer(case.graph(), case.given(), schedule, compiled=False).sample(500, seed=0)
-    found, right = [draws[name][:, -1].mean() for name in "xs"], case.oracle().beliefs
-    assert_allclose(found, [right["x"], right["s"][1]], atol=4 * np.sqrt(1.2 / 500))
+    for name, right in case.oracle().beliefs.items():
+        last = draws[name].isel(time=-1, missing_dims="ignore").values
+        found = np.mean(last, 0).ravel()
+        assert_allclose(found, right[1] if name == "s" else right, atol=4 * np.sqrt(1.2 / 500))
     return "yes"
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 import weakref
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from numpy.testing import assert_allclose
 import factorgraph as fg
 from factorgraph import skeleton
 from factorgraph.data.problem import Problem
+from factorgraph.engine import linalg
 from factorgraph.engine.catalogue import Listing
 from factorgraph.engine.digests import digest
 from factorgraph.engine.recording import Recording
@@ -128,17 +130,23 @@ def test_a_patched_toolkit_is_not_served_from_before_or_after(monkeypatch):
         assert_allclose(found(level()), evidence())
         by[0] = 2.0
         assert abs(found(level()) - evidence()) > 0.1
-    assert_allclose(found(level()), evidence())
+    with monkeypatch.context() as patch:  # as when an edited module is loaded again
+        assert_allclose(found(level()), evidence())
+        before = skeleton_of(level())
+        again = types.FunctionType(linalg.outer.__code__, vars(linalg))
+        patch.setattr(linalg, "outer", again)
+        assert skeleton_of(level()) is not before
 
 
 SCRIPT = """
 import sys
+from functools import partial
 from factorgraph.engine import linalg
 from factorgraph.engine.program import Edge, Program, Send
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
-x, out = Edge("x", Spec((1,)), fill=3.0), Edge("out", Spec((1, 1)))
-runner = Runner(Program([Send("square", linalg.outer, [x, x], out)]))
+x, out = Edge("x", Spec((1,)), fill=3.0), Edge("out", Spec())
+runner = Runner(Program([Send("sum", partial(linalg.logsumexp, axis=0), [x], out)]))
 runner.run(workspace := runner.workspace({}), compiled=True)
 print(workspace[out].item(), "factorgraph.engine.recording" in sys.modules)
 """
@@ -152,11 +160,11 @@ def test_another_process_finds_the_kernel_without_tracing_until_the_source_is_ed
         command = [sys.executable, "-c", SCRIPT]
         return subprocess.check_output(command, env=env, cwd=tmp_path, text=True).split()
 
-    assert [run(), run()] == [["9.0", "True"], ["9.0", "False"]]
+    assert [run(), run()] == [["3.0", "True"], ["3.0", "False"]]
     path = tmp_path / "factorgraph" / "engine" / "linalg.py"
-    # The rule's own code stays as it was, and only what lies behind its name changes.
-    path.write_text(path.read_text() + "\nouter.__defaults__ = None\n")
-    assert run() == ["9.0", "True"]
+    # The rule's own code stays as it was, and only a function that it calls is edited.
+    path.write_text(path.read_text() + "\ndef peak(values, axis):\n    return values + 1e3\n")
+    assert run() == ["-inf", "True"]
 
 
 def test_sharing_keeps_no_graph_or_data_alive_and_only_so_many_skeletons():

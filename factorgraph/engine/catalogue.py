@@ -16,12 +16,16 @@ from factorgraph.engine.program import Edge, Loop, Program, Send
 
 #: How many entries a process remembers.
 KEPT = 1024
+#: How many entries it writes for one kernel: programs that hold numbers could make any amount.
+MOST_ALIKE = 4
 #: For some classes, all of an object that a recording can depend on.
 PARTS: dict[type, Callable[[Any], Any]] = {
     Edge: lambda x: (x.like, x.dims, x.ring, x.fill),
     Send: lambda x: (x.rule, x.inputs, x.output, x.add),
 }
 
+#: The slots that name an edge or a loop.
+_OF_PARTS = ("array", "start", "stop")
 _KNOWN: OrderedDict[tuple[int, str], "Entry"] = OrderedDict()
 _LOCK = threading.Lock()
 
@@ -68,7 +72,8 @@ class Listing:
             return  # an edge that only ends a loop
         entry = Entry(fingerprint, [tuple(places.get(x, x) for x in slot) for slot in slots])
         self._remember(entry)
-        if manifest := revision.manifest():
+        alike = sum(each.fingerprint == fingerprint for each in [*_KNOWN.values()])
+        if alike <= MOST_ALIKE and (manifest := revision.manifest()):
             cache.write(self._key[1], marshal.dumps((*entry, manifest)))
 
     def _remember(self, entry: Entry) -> None:
@@ -77,6 +82,3 @@ class Listing:
             _KNOWN[self._key] = entry
             if len(_KNOWN) > KEPT:
                 _KNOWN.popitem(last=False)
-
-
-_OF_PARTS = ("array", "start", "stop")

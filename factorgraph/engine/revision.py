@@ -23,7 +23,6 @@ from factorgraph.engine.pickling import TOOLKIT, _installed, _package
 Manifest = dict[str, tuple[str, bytes, bytes]]
 
 _CONSTANTS = (type(None), bool, int, float, str)
-_ARRAYS = (np.ndarray, np.generic, tuple)
 _WRAPPERS = {property: "fget", classmethod: "__func__", functools.cached_property: "func"}
 _LOCK = threading.Lock()
 
@@ -32,18 +31,24 @@ class _Module:
     """The names of a module and of its classes, as they were when it was last looked at."""
 
     def __init__(self, module: types.ModuleType) -> None:
-        own = [x for x in vars(module).values() if isinstance(x, type)]
+        own = [x for x in vars(module).copy().values() if isinstance(x, type)]
         self.module, self.patched = module, False
         self.live = [vars(module), *(vars(x) for x in own if x.__module__ == module.__name__)]
-        self.held = [dict(names) for names in self.live]
+        self.held = [names.copy() for names in self.live]
         lines = [self._line(name, x) for names in self.held for name, x in names.items()]
         self.digest = hashlib.sha256("".join(lines).encode(errors="replace")).digest()
 
     def unchanged(self) -> bool:
         try:
             return self.live == self.held
-        except (ValueError, TypeError):  # an array has been replaced
+        except Exception:  # something that does not compare, such as an array, has been replaced
             return False
+
+    def extends(self, old: "_Module") -> bool:
+        """Tell whether only names that mean nothing have been added since an earlier look."""
+        pairs = zip(old.held, self.held, strict=False)
+        kept = all(new.get(name) is x for held, new in pairs for name, x in held.items())
+        return kept and self.digest == old.digest
 
     def _line(self, name: str, value: Any) -> str:
         if type(value) is types.FunctionType:  # as most are
@@ -53,9 +58,10 @@ class _Module:
             return ""  # Python adds some of these as it goes
         if isinstance(value, _CONSTANTS):
             return f"{name} {value!r}\n"
-        if isinstance(value, _ARRAYS):
-            plain = not isinstance(value, tuple) or all(isinstance(x, _CONSTANTS) for x in value)
-            return f"{name} {value!r}\n" if plain else ""
+        if isinstance(value, np.ndarray | np.generic):
+            return f"{name} {value.tolist()}\n"
+        if isinstance(value, tuple) and all(isinstance(x, _CONSTANTS) for x in value):
+            return f"{name} {value!r}\n"
         if inner := _WRAPPERS.get(type(value)):
             value = getattr(value, inner)
         self.patched |= _is_users(_package(value))
@@ -72,7 +78,7 @@ class _Toolkit:
         for name, old in self.modules.items():
             if not old.unchanged():
                 new = self.modules[name] = _Module(old.module)
-                self.changes += new.digest != old.digest or old.patched
+                self.changes += not new.extends(old)
         if self.imported != len(sys.modules):
             self.imported = len(sys.modules)
             for name, module in sys.modules.copy().items():

@@ -34,9 +34,9 @@ class Route(NamedTuple):
     loops: Sequence[str] = ()
 
 
-def listed(names: Iterable[str]) -> str:
-    """Return the first few distinct names, and how many more there are."""
-    distinct = list(dict.fromkeys(names))
+def listed(things: Iterable[object]) -> str:
+    """Return the names of the first few distinct things, and how many more there are."""
+    distinct = list(dict.fromkeys(things))
     if len(distinct) <= MOST_LISTED:
-        return ", ".join(distinct)
-    return f"{', '.join(distinct[: MOST_LISTED - 1])} and {len(distinct) - MOST_LISTED + 1:,} more"
+        return ", ".join(map(str, distinct))
+    return f"{listed(distinct[: MOST_LISTED - 1])} and {len(distinct) - MOST_LISTED + 1:,} more"

@@ -91,7 +91,9 @@ class ChainBinding(Binding):
             if clique.flat:
                 rule = functools.partial(_unresolved, clique.flats)
                 counts = [part(update, "resolved"), *work.resolved[clique]]
-                work.sends.append(wire("count", rule, counts, self.unresolved, add=True))
+                work.sends.append(
+                    wire("count", rule, counts, self.unresolved, add=True, bookkeeping=True)
+                )
         if answering:
             backward.filtered(work)
         return work

@@ -13,8 +13,10 @@ from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError
 from factorgraph.factor import Factor
 from factorgraph.families import Family, family_of, listed
+from factorgraph.labels import labelled
 from factorgraph.options import require_count
-from factorgraph.schedules.debugging import recomputed
+from factorgraph.schedules.base import Schedule
+from factorgraph.schedules.debugging import left_out, recomputed
 from factorgraph.schedules.debugging.conditions import (
     EVIDENCE,
     CostlyCollapse,
@@ -101,7 +103,7 @@ class Diagnosis(Sequence[Finding]):
         if clear := [KINDS[kind][0] for kind in self.scores if not self._of(kind)]:
             lines.append(f"No {' or '.join(clear)}.")
         if "surprising" not in self.scores:
-            lines.append("This run predicts no reading, so none was judged. See run.influence.")
+            lines.append("No reading was judged: this run does not predict them.")
         return "\n".join(lines)
 
     def _of(self, kind: str) -> list[Finding]:
@@ -114,7 +116,7 @@ class _Place(NamedTuple):
     address: Address
 
 
-def diagnose(cursor: Cursor, most: int) -> Diagnosis:
+def diagnose(cursor: Cursor, most: int, schedule: Schedule | None = None) -> Diagnosis:
     """Return the `most` worst places of each kind; see `Run.diagnose`."""
     require_count(most, "most", error=DataError)
     every, workspace = scored(cursor, _wanted(cursor))
@@ -132,9 +134,16 @@ def diagnose(cursor: Cursor, most: int) -> Diagnosis:
         steps[address] = Step(twin.latest(), twin)  # type: ignore[arg-type]
     findings = [
         Finding(kind, score, _TEXTS[kind](steps[address], score), steps[address])
-        for kind, score, address in sorted(places, key=_rank)
+        for kind, score, address in places
     ]
-    return Diagnosis(tuple(findings), overview)
+    if "surprising" not in overview and schedule and (judged := left_out.judged(cursor, schedule)):
+        overview["surprising"] = _spread(judged, cursor)
+        worst = sorted(
+            (x for x in judged if x.score > KINDS["surprising"][1]), key=lambda x: -x.score
+        )
+        for reading, step in zip(worst, left_out.steps(cursor, worst[:most]), strict=False):
+            findings.append(Finding("surprising", reading.score, _left_out(reading, cursor), step))
+    return Diagnosis(tuple(sorted(findings, key=_rank)), overview)
 
 
 def _wanted(cursor: Cursor) -> dict[Site, dict[str, Score]]:
@@ -183,7 +192,7 @@ def _worst(scores: Scores, cursor: Cursor, workspace: Workspace, most: int) -> I
         yield _Place(kind, float(values[at]), site.address(position))
 
 
-def _rank(place: _Place) -> tuple[int, float]:
+def _rank(place: Finding) -> tuple[int, float]:
     nats = place.score**2 / 2 if place.kind == "surprising" else place.score
     return min(list(KINDS).index(place.kind), 2), -nats
 
@@ -219,28 +228,48 @@ def _overview(every: Sequence[Scores], cursor: Cursor) -> "xr.DataArray":
     return xr.DataArray(whole, coords, list(along), kind)
 
 
+def _spread(judged: Sequence[left_out.Reading], cursor: Cursor) -> "xr.DataArray":
+    axes = cursor.problem.axes
+    dims = list(dict.fromkeys(dim for reading in judged for dim in reading.place))
+    whole = np.zeros([axes.sizes[dim] for dim in dims])
+    for _, place, score in judged:
+        at = tuple(place.get(dim, slice(None)) for dim in dims)
+        whole[at] = np.maximum(whole[at], score)
+    return labelled(whole, dims, axes, name="surprising")
+
+
+def _left_out(reading: left_out.Reading, cursor: Cursor) -> str:
+    problem, (name, place, score) = cursor.problem, reading
+    variable, where = problem.template.variables[name], ""
+    if variable.kind == "discrete":
+        name += f" = {variable.labels[problem.values[name][tuple(place.values())]]}"
+    if place:
+        where = f"At {', '.join(problem.axes.label(*each) for each in place.items())}, "
+    return f"{where}{name} is {_how_far(score, variable.kind == 'discrete')}, given the other data."
+
+
+def _how_far(score: float, discrete: bool) -> str:
+    if np.isinf(score):
+        return "impossible"
+    if discrete:
+        return f"improbable, at {np.exp(-(score**2) / 2):.2g}"
+    return f"{score:.3g} standard deviations from its prediction"
+
+
 def _surprising(step: Step, score: float) -> str:
     message, source = step.message, step.sent.site.send.source
-    reading = "The data are"
+    reading, discrete = "a reading", "probs" in message and not (source or "mean" in message)
     if "innovation" in message and "reading" in message["innovation"].dims:
         misses = abs(message["innovation"]).values
         misses = misses.reshape(-1, misses.shape[-1])
         name = message["reading"].values[misses[misses.max(1).argmin()].argmax()]
-        reading = f"{name} is" if isinstance(name, str) else "A reading is"
+        reading = name if isinstance(name, str) else reading
     elif stem(step.edge) == "belief":
-        reading = f"{step.receiver} is"
-    elif getattr(source, "defines", None):
-        reading = f"{source.defines} is"
+        reading = step.receiver
+    elif isinstance(source, Factor) and source.defines:
+        reading = str(source.defines)
     where = f"At {step.where}, " if step.where else ""
-    if reading.startswith(("The", "A reading")) and where:
-        reading = reading[0].lower() + reading[1:]
-    if np.isinf(score):
-        return f"{where}{reading} impossible."
-    if "probs" in message and not (source or "mean" in message):
-        return (
-            f"{where}{reading} improbable: the prediction gave that {np.exp(-(score**2) / 2):.2g}."
-        )
-    return f"{where}{reading} {score:.3g} standard deviations from the prediction."
+    return f"{where}{reading} is {_how_far(score, discrete or stem(step.edge) == 'forward')}."
 
 
 def _collapse(step: Step, score: float) -> str:

@@ -30,7 +30,7 @@ def on_message(cursor: Cursor, sent: Sent, schedule: Schedule | None, most: int)
         candidates = window.readings()
     else:
         flags = {str(name): each.values for name, each in depends_on(cursor, sent).items()}
-        candidates = _readings(problem, flags)
+        candidates = readings(problem, flags)
 
     def gap(name: str, place: Mapping[str, int]) -> float:
         if schedule is None:
@@ -47,7 +47,7 @@ def on_message(cursor: Cursor, sent: Sent, schedule: Schedule | None, most: int)
             )
         return found
 
-    return ranked(candidates, sent.writes[0].place, most, gap, problem.axes)
+    return ranked(candidates, sent.writes[0].place, most, gap, problem)
 
 
 def on_belief(
@@ -74,7 +74,7 @@ def on_belief(
 
     seen = final(Cursor(cursor.binding, problem, None))
     every = {name: present(problem, name) for name in problem.values}
-    return ranked(_readings(problem, every), place, most, gap, problem.axes)
+    return ranked(readings(problem, every), place, most, gap, problem)
 
 
 def _window(cursor: Cursor) -> Window:
@@ -84,17 +84,23 @@ def _window(cursor: Cursor) -> Window:
     return Window(update.preview(update.run(update.problem)))
 
 
-def _readings(problem: Problem, flags: Mapping[str, np.ndarray]) -> Iterator[Readings]:
+def readings(problem: Problem, flags: Mapping[str, np.ndarray]) -> Iterator[Readings]:
+    """Yield the flagged places of each variable that is not an input."""
     for name, own in flags.items():
         if (variable := problem.template.variables[name]).kind != "input":
             dims = (*problem.observed[name].batch, *variable.over)
             yield Readings(name, dims, np.argwhere(own))
 
 
-def _without(problem: Problem, schedule: Schedule, name: str, place: Mapping[str, int]) -> Cursor:
+def without(problem: Problem, name: str, place: Mapping[str, int]) -> Problem:
+    """Return a problem with a gap at one place in a variable's data."""
     values = problem.values[name].copy()
     values[tuple(place.values())] = np.nan if values.dtype == float else MISSING
-    problem = problem.with_values({name: values}, problem.observed[name].batch)
+    return problem.with_values({name: values}, problem.observed[name].batch)
+
+
+def _without(problem: Problem, schedule: Schedule, name: str, place: Mapping[str, int]) -> Cursor:
+    problem = without(problem, name, place)
     try:
         return Cursor(schedule.bind(problem), problem, None)
     except FactorGraphError as error:

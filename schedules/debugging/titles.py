@@ -52,7 +52,7 @@ class Titles:
         site, message = sent.site, sent.writes[0]
         route = message.family.route(message.value) or Route(self._links(sent))
         sender, receiver = self._ends(site)
-        rank = self._ranks.get(site) if route.senders is None else None
+        rank = None if route.loops else self._ranks.get(site)
         sender = sender if route.senders is None else listed(route.senders) or "no factor"
         receiver = receiver if route.receivers is None else listed(route.receivers) or "no variable"
         passes, places = [], []

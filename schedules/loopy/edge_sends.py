@@ -167,7 +167,7 @@ class EdgeSends:
         sends = []
         for k, edges in enumerate(self.around):
             if edges:
-                family = BeliefFamily(self.layout, k)
+                family = (BeliefFamily if k in self._data else ClusterFamily)(self.layout, k)
                 reads = [
                     [self._data[k]] if k in self._data else [],
                     [self.held(x, True) for x in edges],

@@ -40,4 +40,4 @@ def ends(rule_group: RuleGroup) -> tuple[str, str]:
     inside[rule_group.clusters] = True
     owners = np.unique(sites.owner[inside[layout.of] & (layout.of >= 0)])
     added = (factor for group in rule_group.groups for factor in group.origins)
-    return listed(map(str, added)), listed(sites.variables[owner].name for owner in owners)
+    return listed(added), listed(sites.variables[owner].name for owner in owners)

@@ -125,7 +125,7 @@ class Window:
             other = (finish or self._solved)(self.without(name, at))
             return distance(whole, shown(other)) or 0.0
 
-        return influence.ranked(self.readings(), {**place, TIME: step}, most, gap, axes)
+        return influence.ranked(self.readings(), {**place, TIME: step}, most, gap, beliefs.problem)
 
     def _solved(self, update: StreamUpdate) -> Snapshot[Any]:
         found: Snapshot[Any] = update.solve(update.problem, self.beliefs.stepper.compiled)

@@ -222,6 +222,8 @@ def test_a_written_order_needs_no_rule_and_knows_whether_it_is_complete():
 
     hasty = written(lambda send: [send(bc, c), send(ab, b), send(bc, b), send(ab, a)])
     assert not fg.infer(g, None, hasty).exact
+    twice = fg.start(g, None, written(lambda send: [send(ab, b), send(ab, b)]))
+    assert len({step.title for step in twice}) == 2
     inward = fg.infer(g, None, written(lambda send: [send(ab, b), send(bc, c)]))
     assert_allclose(inward["c"].probs, post["c"].probs)
     with pytest.raises(fg.ScheduleError, match=r"Table\(a, b\) -> a"):

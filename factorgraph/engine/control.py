@@ -48,13 +48,6 @@ def steady(value: Array, slack: Callable[[], Array] | None = None) -> Array:
     return Traced(trace.record("steady", (value.node, bound), value.shape, value.node.kind))
 
 
-def upper(matrix: Array) -> Array:
-    """Return `matrix`, promising that it is upper triangular, so that products skip its zeros."""
-    if isinstance(matrix, Traced):
-        matrix.node.upper = True
-    return matrix
-
-
 def scan(
     n: int,
     body: Callable[[Array, Tree], tuple[Tree, Tree]],
@@ -64,7 +57,7 @@ def scan(
     """Run ``carry, output = body(i, carry)`` for i in ``range(n)``, with n at least one.
 
     Return the last carry and the stacked outputs. The carry keeps its shapes and types. `until`
-    ends the loop after the first iteration whose carry passes it, and excludes outputs.
+    ends the loop after the first iteration whose carry passes it; later outputs mean nothing.
     """
     if RECORDER.get() is None:
         outputs = []
@@ -72,6 +65,7 @@ def scan(
             carry, output = body(np.int64(i), carry)
             outputs.append(output)
             if until is not None and until(carry):
+                outputs += [output] * (n - 1 - i)
                 break
         return carry, tree.apply(lambda *rows: np.stack(rows), *outputs)
     start = [node_of(leaf) for leaf in tree.leaves(carry)]

@@ -15,6 +15,9 @@ import numpy as np
 
 from factorgraph.engine.tree import kind
 
+#: Products of matrices larger than this look for zeros to skip.
+SPARSE = 16
+
 
 class TraceError(TypeError):
     """A rule does something that a stand-in cannot follow, such as branching on a value."""
@@ -276,19 +279,9 @@ def matmul(left: TraceNode, right: TraceNode) -> TraceNode:
     if layout(right)[2][-1] > 1:
         right = packed(right)
     args = broadcast(left, (*stack, rows, inner)), broadcast(right, (*stack, inner, columns))
-    zeros = _zero_side(left), _zero_side(right)
-    product = record("matmul", args, (*stack, rows, columns), float, zeros)
-    product.upper = zeros == ("below", "below")
-    return product
-
-
-def _zero_side(node: TraceNode) -> str | None:
-    """Return which side of the diagonal of a large matrix is known to be zero."""
-    base, offset, strides = layout(node)
-    n = node.shape[-1]
-    if not base.upper or offset or n <= 16 or not node.shape[-2:] == base.shape[-2:] == (n, n):
-        return None
-    return {(n, 1): "below", (1, n): "above"}.get((strides[-2], strides[-1]))
+    # In users' code, zero times infinity must stay NaN.
+    sparse = inner > SPARSE and rows * columns > SPARSE**2 and not recorder().strict
+    return record("matmul", args, (*stack, rows, columns), float, sparse)
 
 
 def swap(node: TraceNode) -> TraceNode:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import linalg
-from factorgraph.engine.control import cond, steady, upper
+from factorgraph.engine.control import cond, steady
 from factorgraph.engine.tree import Array, Record
 
 #: The source of a rule's own noise, until the schedule gives it a name.
@@ -171,6 +171,7 @@ class Root(NamedTuple):
 
     `flat` (..., n) marks the flat entries of the source, or is None where there can be none. Their
     rows are pivoted: with any of them, `root` is triangular only in an order that puts them first.
+    Without modes, a chain whose exact readings use up all its noise keeps a root of any form.
     """
 
     mean: Array
@@ -179,8 +180,6 @@ class Root(NamedTuple):
 
     def settling(self) -> "Root":
         """Return the same, marking the root as one that may reach a steady state."""
-        if self.flat is None:
-            return Root(self.mean, upper(_settling(self.root)))
         return Root(self.mean, _settling(self.root), steady(self.flat))
 
     def on(self, source: Hashable) -> Gaussian:
@@ -189,7 +188,7 @@ class Root(NamedTuple):
         return Gaussian.of(self.mean, {source: self.root}, flat)
 
     def inverse(self) -> Array:
-        """Return the matrix that takes a deviation from the mean to the source behind it."""
+        """Return the matrix that takes a deviation to its source, for a triangular root."""
         pivots = linalg.diagonal(self.root)
         invert = linalg.upper_inverse if self.flat is None else linalg.triangular_inverse
         return np.where((pivots != 0)[..., None, :], invert(self.root), 0.0)
@@ -256,8 +255,6 @@ class Rooted(Record):
 
     def settling(self) -> "Rooted":
         """Return the same, marking the root as one that may reach a steady state."""
-        if self.free is None:  # `anchored` leaves no other root triangular
-            return Rooted(self.mean, upper(_settling(self.root)))
         return Rooted(self.mean, _settling(self.root), steady(self.free))
 
     def through(self, G: Array, offset: Array) -> Moments:
@@ -294,7 +291,11 @@ def free_through(free: Array, G: Array) -> Array:
     """Return the flat directions of ``z @ G``, given those of z."""
     if free is None:
         return None
-    return cleared(G.mT @ (free @ G), abs(G).mT @ (abs(free) @ abs(G)))
+    return cond(
+        (free == 0).all(),
+        lambda: np.zeros((G.shape[-1],) * 2),
+        lambda: cleared(G.mT @ (free @ G), abs(G).mT @ (abs(free) @ abs(G))),
+    )
 
 
 def gaussian(value: Any) -> Gaussian:

@@ -8,7 +8,7 @@ import scipy.special
 from numpy.testing import assert_allclose
 
 from factorgraph.engine import linalg, tree
-from factorgraph.engine.control import cond, each, loop, upper
+from factorgraph.engine.control import cond, each, loop
 from factorgraph.engine.native import codegen, kernel
 from factorgraph.engine.program import Edge, Map, Program, Repeat, Scan, Send, Shift
 from factorgraph.engine.runner import Runner
@@ -51,12 +51,15 @@ def test_products_and_reductions_of_any_shape(n, k, m, rare):
 
 
 @pytest.mark.parametrize("n", [17, 41])
-def test_products_skip_the_zeros_of_triangular_factors(n):
+def test_products_skip_zeros_wherever_they_lie(n):
     def rule(U, V, a):
-        U, V = upper(U), upper(V)
-        return U @ a, U.mT @ a, a.mT @ U, (U @ V).mT @ (U @ V), U[:, 1:] @ a[1:]
+        return U @ a, U.mT @ a, a.mT @ U, (U @ V).mT @ (U @ V), U[..., 1:] @ a[1:], V @ U.mT
 
-    agree(rule, *np.triu(rng.normal(size=(2, n, n))), rng.normal(size=(n, 5)), atol=1e-11)
+    i, j = np.indices((n, n))
+    lone = (i == n - 1) & (j == 3)
+    patterns = np.array([i <= j, i >= j, abs(i - j) < 2, i == j + 1, lone, lone.T, i < 0, i >= 0])
+    U, V = rng.normal(size=(2, *patterns.shape)) * [patterns, patterns[[0, 0, 3, 1, 5, 7, 7, 6]]]
+    agree(rule, U, V, rng.normal(size=(n, 19)), atol=1e-11)
 
 
 def test_exp_and_log_are_right_to_the_last_digits_and_keep_special_values():
@@ -147,13 +150,14 @@ def test_a_repeat_stops_when_told(mode):
     assert workspace[x] == 32
 
 
-def test_a_rule_that_branches_on_a_value_runs_in_numpy_and_the_table_says_so():
-    x = Edge("x", Spec(), fill=1.0)
-    program = Program([Scan("time", [Send("odd", lambda x: x + 1 if x > 0 else x, [x], x)])])
+def test_a_rule_that_cannot_even_be_called_back_runs_in_numpy_and_the_table_says_so():
+    x = Edge("x", Spec(), fill=2.0)
+    following = {float(n): n + 1.0 for n in range(2, 4002)}  # no made-up argument is a key
+    program = Program([Scan("time", [Send("odd", lambda x: following[x], [x], x)])])
     runner = Runner(program)
     workspace = runner.workspace({"time": 4000})
     assert not runner.run(workspace)
-    assert workspace[x] == 4001
+    assert workspace[x] == 4002
     assert "runs in NumPy" in str(program)
     with pytest.raises(ScheduleError, match="odd cannot be compiled"):
         runner.run(workspace, compiled=True)

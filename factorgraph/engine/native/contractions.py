@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from factorgraph.engine.native.ir import FLOAT, Value
+from factorgraph.engine.native.ir import FLOAT, INT, Value, vector_of
 from factorgraph.engine.native.lanes import COMPUTED, full
 from factorgraph.engine.native.machine import Machine, Operand, Place, Strided, cost, lane_axis
 
@@ -76,49 +76,92 @@ class _Total:
         return self.machine.builder.load(self.variable, typ=self.type)
 
 
-def matmul(
-    machine: Machine, left: Strided, right: Strided, out: Strided, zeros: tuple[str | None, ...]
-) -> None:
+def matmul(machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool) -> None:
     """Multiply stacks of matrices, a tile of the result at a time, each held in registers.
 
-    `zeros` tells, for each factor, if it is zero ``"below"`` or ``"above"`` its diagonal.
+    If `sparse`, each tile leaves out the terms before the first that is not zero, and after the
+    last. They are found at run time, so triangular, banded and empty factors all gain.
     """
     with machine.operation(machine.vectors(out.shape) * left.shape[-1] // 2):
-        _matmul(machine, left, right, out, zeros)
+        _matmul(machine, left, right, out, sparse)
 
 
-def _matmul(
-    machine: Machine, left: Strided, right: Strided, out: Strided, zeros: tuple[str | None, ...]
-) -> None:
+def _matmul(machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool) -> None:
     *stack, rows, columns = out.shape
     inner, vectors = left.shape[-1], -(-columns // machine.width)
-    across = 1 if machine.rare else min(vectors, 4 if machine.width == 8 else 3)
-    most = min(4 if machine.rare else 8, TILE_REGISTERS[machine.width] // across)
+    small = machine.rare and not sparse
+    across = min(vectors, 2 if sparse else 1 if small else 4 if machine.width == 8 else 3)
+    most = min(4 if small else 8, TILE_REGISTERS[machine.width] // across)
     down = -(-rows // -(-rows // most))
     work = rows * vectors * inner
     rolled = machine.rolls(work // 2)
     for index, _ in machine.sweep(stack, -1, work):
+        if sparse:
+            spans = machine.allocate((rows, 2), int, remembered=False)
+            for row, height in machine.blocks(rows, down, rolled):
+                span = _nonzero_span(machine, left, index, row, height, -1)
+                machine.write(spans, (row, 0), -1, span)
         for column, breadth in machine.blocks(columns, across * machine.width, rolled):
+            if sparse:
+                span = _nonzero_span(machine, right, index, column, breadth, -2)
             for row, height in machine.blocks(rows, down, rolled):
                 tile_rows = [machine.offset(row, [i], [1]) for i in range(height)]
                 tile_columns = [
                     (machine.offset(column, [start], [1]), width)
                     for start, width in machine.blocks(breadth, machine.width, rolled=False)
                 ]
-                ends = [machine.offset(row, [height], [1])] * (zeros[0] == "above")
-                ends += [machine.offset(column, [breadth], [1])] * (zeros[1] == "below")
-                terms = _terms(machine, row if zeros[0] == "below" else 0, [inner, *ends])
+                terms: tuple[Place, Place] = (0, inner)
+                if sparse:
+                    terms = _overlap(machine, span, machine.read(spans, (row, 0), -1, 2), inner)
                 _tile(machine, left, right, out, index, tile_rows, tile_columns, terms)
 
 
-def _terms(machine: Machine, first: Place, ends: list[Place]) -> tuple[Place, Place]:
-    """Return the first inner index that can give a nonzero term, and how many do; at least one."""
-    if len(ends) == 1 and isinstance(first, int):
-        return first, machine.offset(ends[0], [first], [-1])
+def _nonzero_span(
+    machine: Machine, matrix: Strided, stack: Sequence[Place], at: Place, size: int, axis: int
+) -> Value:
+    """Return how many entries along `axis` are zero at either end of a band of rows or columns.
+
+    The band has `size` of them from `at` on. The two counts may fall short by a vector or two.
+    """
+    build, lanes, n = machine.builder, machine.lanes, matrix.shape[axis]
+    lengthwise = matrix.strides[axis] == 1  # then a vector takes in several places at once
+    step = machine.width if lengthwise else 1
+    runs: list[tuple[Place, int]] = [(i, step) for i in range(size)]
+    if not lengthwise:
+        runs = [*machine.blocks(size, machine.width, rolled=False)]
+
+    def occupied(k: Place) -> Value:
+        merged: dict[int, Value] = {}  # the bits of all entries together, for each width
+        for start, width in runs:
+            j = machine.offset(at, [start], [1])
+            place = (*stack, j, k) if axis == -1 else (*stack, k, j)
+            entries = machine.read(matrix, place, axis if lengthwise else -3 - axis, width)
+            bits = build.bitcast(entries, vector_of(INT, width))
+            merged[width] = build.or_(bits, merged[width]) if width in merged else bits
+        numbers = [build.bitcast(bits, vector_of(FLOAT, width)) for width, bits in merged.items()]
+        tests = [lanes.across("logical_or", lanes.compare("!=", x, 0.0)) for x in numbers]
+        return lanes.scalar(_pairwise(machine, "logical_or", tests))
+
+    counts = []
+    for first, way in ((0, step), (n - step, -step)):
+        zeros, done = machine.variable(INT), build.append_basic_block()
+        for i in machine.count(n // step):
+            build.store(machine.value(machine.offset(0, [i], [step])), zeros)
+            onward = build.append_basic_block()
+            build.cbranch(occupied(machine.offset(first, [i], [way])), done, onward)
+            build.position_at_end(onward)
+        build.branch(done)
+        build.position_at_end(done)
+        counts.append((lanes.vector(build.load(zeros, INT)), 0))
+    return lanes.assemble(counts)
+
+
+def _overlap(machine: Machine, one: Value, other: Value, n: int) -> tuple[Place, Place]:
+    """Return the first of n terms that two `_nonzero_span` leave, and how many; at least one."""
     lanes = machine.lanes
-    start, one, *stops = (lanes.vector(machine.value(x)) for x in (first, 1, *ends))
-    count = lanes.apply("subtract", [_pairwise(machine, "minimum", stops), start])
-    return first, lanes.scalar(lanes.combine("maximum", count, one))
+    zeros = lanes.combine("minimum", lanes.combine("maximum", one, other), full(INT, 2, n - 1))
+    count = machine.builder.sub(full(INT, 1, n), lanes.across("add", zeros))
+    return lanes.scalar(zeros), lanes.scalar(lanes.combine("maximum", count, full(INT, 1, 1)))
 
 
 def _tile(
@@ -144,7 +187,7 @@ def _tile(
 
     sums: list[Value] = []
     first, count = terms
-    if count != 1 and inner > 1 and machine.rolls(inner * len(cells) // 2):
+    if not isinstance(count, int) or (inner > 1 and machine.rolls(inner * len(cells) // 2)):
         before = build.block
         for k in machine.count(count, positive=True):
             held = [build.phi(full(FLOAT, columns[j][1], 0.0).type) for _, j in cells]

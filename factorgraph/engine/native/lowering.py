@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.native import contractions, logs, pipelining
+from factorgraph.engine.native import contractions, fusion, logs, pipelining
 from factorgraph.engine.native.ir import BIT, BYTE, INT, POINTER, Value
 from factorgraph.engine.native.machine import (
     LEAST_ROWS,
@@ -28,8 +28,6 @@ from factorgraph.engine.native.machine import (
 from factorgraph.engine.recording import Recording
 from factorgraph.engine.trace import TraceNode, contiguous_strides
 
-#: Operations that read each element of an argument once, so that it need not be stored.
-FUSING = {"map", "reduce", "concatenate", "copy", "store", "watch"}
 #: The most instructions fused into one expression.
 LONGEST_FUSED = 100
 COSTS = {"exp": 20, "log": 20}
@@ -70,7 +68,8 @@ class Lowering:
         return array
 
     def _stored(self, node: TraceNode, source: Operand) -> Strided:
-        return self.machine.copy(source, self._room(node))
+        room = self._room(node)
+        return room if source is room else self.machine.copy(source, room)
 
     def _room(self, node: TraceNode) -> Strided:
         """Return where to put a node's value: in a concatenation that takes it, if possible."""
@@ -99,15 +98,9 @@ class Lowering:
         return None
 
     def _lazily(self, node: TraceNode, array: Computed | Mapped) -> Operand:
-        """Leave an array uncomputed where its one user can compute it in passing."""
-        (user, *others) = self.users[node]
-        fuses = (
-            user is not None
-            and user.op in FUSING
-            and (user.op != "watch" or user.args[0] is not node)
-            and user.scope is node.scope
-        )
-        if fuses and not others and array.cost < LONGEST_FUSED:
+        """Leave an array uncomputed where another operation can compute it in passing."""
+        once = len(self.users[node]) == 1 or not _small(node.shape)
+        if once and fusion.consumer(node, self.users) and array.cost < LONGEST_FUSED:
             return array
         return self._stored(node, array)
 
@@ -342,6 +335,11 @@ class Lowering:
         stacks = [machine.allocate((n, *x.shape), x.kind, False) for x in rows]
         for start, target in zip(starts, held, strict=True):
             machine.copy(start, target)
+        for old, new, target in zip(carried, scope.results, held, strict=False):
+            alone = not _small(old.shape) and scope.results.count(new) == 1
+            writer = fusion.overwriter(scope, old, new, self.users) if alone else None
+            if writer and writer not in self._rooms:
+                self._rooms[writer] = self._rooms[new] = target
         done = self.builder.append_basic_block()
         for i in machine.count(INT(n)):
             self.values[index] = self._holding(i)
@@ -353,7 +351,8 @@ class Lowering:
                 target = machine.moved(stack, 0, i, row.shape)
                 machine.copy(self.values[row], replace(target, strides=stack.strides[1:]))
             for end, target in zip(scope.results, held, strict=False):
-                machine.copy(self.values[end], target)
+                if self.values[end] is not target:
+                    machine.copy(self.values[end], target)
             if stop is not None:
                 self._leave_if(stop, done)
         self._arrive(done)

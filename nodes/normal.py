@@ -1,13 +1,13 @@
 """The Gaussian factor. With `fg.select` in its mean or covariance it is the mixed factor too."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
-from factorgraph.expressions import affine, coefficient
+from factorgraph.expressions import Coefficient, affine, coefficient
 from factorgraph.factor import Factor
 from factorgraph.learning import Cells, Residuals, Surrogate
 from factorgraph.messages.elimination import condition
@@ -37,7 +37,10 @@ class Normal(Factor):
     child = "out"
     linear = True
     mean_port = "mean"
+    cov_port = "cov"
     port_axes: ClassVar = {"mean": ("out",), "cov": ("out", "out")}
+    #: The rank of a fixed covariance that is singular: the number of sources that the noise needs.
+    _sources: int | None = None
 
     def __init__(self, out: Any, mean: Any = 0.0, cov: Any = None) -> None:
         if cov is None:
@@ -47,8 +50,8 @@ class Normal(Factor):
 
     @property
     def scheduling(self) -> list[Ref]:
-        """None: the mean is affine in all of its variables together."""
-        return []
+        """Only the inputs of computed arrays: the mean is affine in all its variables together."""
+        return [atom for each in self.varying for atom in each.atoms() if isinstance(atom, Ref)]
 
     def check(self) -> None:
         """Require the variable, its mean and its covariance to agree in size."""
@@ -62,13 +65,23 @@ class Normal(Factor):
             raise GraphError(f"{out} has {n} components, but its mean has {mean.size}.")
         require_square(self.ports["cov"].shape, n)
 
+    def resolved(self, implied: dict[str, tuple[Any, ...]] | None = None) -> Self:
+        """Return the checked copy, with the rank of its noise noted."""
+        clone = super().resolved(implied)
+        cov = clone.ports["cov"]
+        full = max(cov.shape, default=1)
+        rank = _rank(cov.values.array, cov.shape) if _fixed(cov) else full
+        clone._sources = rank if rank < full else None
+        return clone
+
     def clean(self, port: str, values: np.ndarray) -> np.ndarray:
         """Require a symmetric, positive semidefinite covariance."""
         return covariance(values, len(self.ports[port].shape))
 
     def forward(self, mean: Gaussian | Array, cov: Array) -> Gaussian:
         """``mean + noise``."""
-        return mean + Gaussian.of(np.zeros(self.size), {OWN: self._root(cov)})
+        sources = self._sources if self._sources is not None and _fixed(self.ports["cov"]) else None
+        return mean + Gaussian.of(np.zeros(self.size), {OWN: self._root(cov, sources)})
 
     def log_density(self, out: Array, mean: Array, cov: Array) -> Array:
         """``log N(out; mean, cov)``; for a singular `cov`, that of its independent components."""
@@ -88,11 +101,28 @@ class Normal(Factor):
         """Weighted least squares for the mean, and the scatter about it for the covariance."""
         return total.surrogates(**self.ports, cells=cells)
 
-    def _root(self, cov: Array) -> Array:
-        rank = len(self.ports["cov"].shape)
-        if rank == 2:
-            return linalg.root(cov)
-        return np.sqrt(cov if rank else cov[..., None])[..., None] * np.eye(self.size)
+    def _root(self, cov: Array, sources: int | None = None) -> Array:
+        axes = len(self.ports["cov"].shape)
+        if axes == 2:
+            return linalg.root(cov, sources)
+        variances = (cov if axes else cov[..., None])[..., None]
+        if sources is None:
+            return np.sqrt(variances) * np.eye(self.size)
+        return linalg.root(variances * np.eye(self.size), sources)
+
+
+def _fixed(cov: object) -> bool:
+    return isinstance(cov, Coefficient) and not cov.parameters
+
+
+def _rank(values: np.ndarray, shape: tuple[int, ...]) -> int:
+    """Return the largest rank among covariances of a shape. A scalar counts as one variance."""
+    if len(shape) < 2:
+        return int(np.count_nonzero(values.reshape(-1, *shape or (1,)), -1).max(initial=0))
+    scale = np.sqrt(linalg.diagonal(values))
+    scale = np.where(scale > 0, scale, 1.0)
+    correlation = values / scale[..., None] / scale[..., None, :]
+    return int(np.linalg.matrix_rank(correlation, hermitian=True).max(initial=0))
 
 
 def require_square(

@@ -54,10 +54,8 @@ def outer(a: Array, b: Array) -> Array:
 
 def pick(array: Array, index: Array, axis: int) -> Array:
     """Return one entry along a negative `axis`, with a different `index` for each leading place."""
-    spread = np.reshape(
-        index, (1,) * (array.ndim + axis - np.ndim(index)) + np.shape(index) + (1,) * -axis
-    )
-    return np.squeeze(np.take_along_axis(array, spread, axis), axis)
+    places = np.indices(array.shape[:axis], sparse=True)
+    return array[(*places, index)]
 
 
 def cholesky(matrix: Array, floor: Array = None) -> Array:
@@ -130,10 +128,14 @@ def solve(cov: Array, right: Array) -> Array:
     return W.mT @ (W @ right)
 
 
-def root(cov: Array) -> Array:
-    """Return a square root of a covariance of any rank: a Cholesky factor with pivoting."""
+def root(cov: Array, rank: int | None = None) -> Array:
+    """Return a square root of a covariance of any rank: a Cholesky factor with pivoting.
+
+    Given the most that the `rank` can be, the root has only so many rows.
+    """
     n = cov.shape[-1]
-    if n == 1:
+    rank = n if rank is None else rank
+    if n == rank == 1:
         return np.sqrt(np.maximum(cov, 0.0))
     scale = diagonal(cov)
     unit = np.where(scale > 0, 1.0 / scale, 0.0)
@@ -148,9 +150,9 @@ def root(cov: Array) -> Array:
         row = pick(rest, best, -2) * weight[..., None]
         others = np.arange(n) != best[..., None]
         rest = np.where(outer(others, others), rest - outer(row, row), 0.0)
-        return rest, np.where(np.arange(n)[:, None] == k, row[..., None, :], rows)
+        return rest, np.where(np.arange(rank)[:, None] == k, row[..., None, :], rows)
 
-    return loop(n, eliminate, (cov, np.zeros(cov.shape)))[1]
+    return loop(rank, eliminate, (cov, np.zeros((*cov.shape[:-2], rank, n))))[1]
 
 
 def positive_part(matrix: Array) -> Array:

@@ -11,6 +11,7 @@ posterior of z it gives that of the others, and it inverts no state covariance.
 
 One Cholesky factorisation of the joint covariance yields all of it. Where that would lose digits
 or meet a flat or singular direction, reflections of the roots yield the same matrices instead.
+Where exact readings use up all the new noise, as in an ARMA model, one reflection for each will do.
 """
 
 import math
@@ -33,7 +34,7 @@ from factorgraph.messages.gaussian import (
     stack,
     total,
 )
-from factorgraph.messages.reflection import flat_lengths, triangularise
+from factorgraph.messages.reflection import Triangle, after_readings, flat_lengths, triangularise
 
 #: The covariance route serves while conditioning leaves every variance this share of what it was.
 WELL_CONDITIONED = 1e-6
@@ -112,11 +113,27 @@ def condition(
     reading
         The reading within `residual`, if it is at hand. What it fixes then keeps all its digits.
     """
+    return conditioned(residual, kept, others, seen, later, past, rivals, reading)[0]
+
+
+def conditioned(
+    residual: Gaussian,
+    kept: Gaussian | None = None,
+    others: Gaussian | None = None,
+    seen: Array = None,
+    later: Moments | Rooted | None = None,
+    past: int = 0,
+    rivals: int = 0,
+    reading: Array = None,
+) -> tuple[Update, Factors]:
+    """As `condition`, and return the matrices too."""
     kept, others = kept or stack([]), others or stack([])
-    regular, quick = _by_cholesky(residual, kept, others, seen, later, past)
-    factors = cond(
-        regular, lambda: quick, lambda: _by_reflection(residual, kept, others, seen, later, past)
-    )
+    given = (residual, kept, others, seen, later, past)
+    if not rivals and _has_few_sources(residual, kept, others, seen):
+        regular, factors = np.False_, _by_reflection(*given, few_sources=True)
+    else:
+        regular, quick = _by_cholesky(*given)
+        factors = cond(regular, lambda: quick, lambda: _by_reflection(*given))
     miss = -residual.mean if seen is None else np.where(seen, -residual.mean, 0.0)
     innovation = np.vecmat(miss, factors.whitener)
     surprise = np.where(factors.random, innovation, 0.0)
@@ -148,7 +165,7 @@ def condition(
             (None, None) if free is None else (free[..., :past, :past], free[..., past:, past:])
         )
         earlier, rest = Rooted(rest[..., :past], factors.past_root, flat), rest[..., past:]
-    return Update(
+    update = Update(
         log_likelihood,
         Root(mean, factors.root, factors.flat),
         Moments(rest, factors.noise, free),
@@ -157,6 +174,18 @@ def condition(
         factors.resolved,
         earlier,
     )
+    return update, factors
+
+
+def _has_few_sources(residual: Gaussian, kept: Gaussian, others: Gaussian, seen: Array) -> bool:
+    """Tell whether a few readings, with no noise of their own, use up all the new sources."""
+    p, n = residual.size, kept.size
+    own = [root for source, root in residual.roots.items() if source not in kept.roots]
+    if not 0 < p <= max(n // 3, 1) or not n or any(root.shape[-2] for root in own):
+        return False
+    arrays = [root for vector in (residual, kept, others) for root in vector.roots.values()]
+    single = all(root.ndim == 2 for root in arrays) and np.ndim(seen) <= 1
+    return single and 0 < sum(root.shape[-2] for root in kept.roots.values()) <= n + p
 
 
 def _by_cholesky(
@@ -218,28 +247,46 @@ def _by_cholesky(
 
 
 def _by_reflection(
-    residual: Gaussian, kept: Gaussian, others: Gaussian, seen: Array, later: Any, past: int
+    residual: Gaussian,
+    kept: Gaussian,
+    others: Gaussian,
+    seen: Array,
+    later: Any,
+    past: int,
+    few_sources: bool = False,
 ) -> Factors:
     everything, p, n = stack([residual, kept, others]), residual.size, kept.size
-    spare = [np.zeros((1, everything.size))] * (not everything.roots)
+    spare = [np.zeros((1, everything.size))] * (
+        not any(u.shape[-2] for u in everything.roots.values())
+    )
     rows = join([*everything.roots.values(), *spare], -2, 2)
     extent = join([*everything.extent.roots.values(), *spare], -2, 2)
     masks = [
         everything.flat.get(s, np.zeros(u.shape[-2], bool)) for s, u in everything.roots.items()
     ]
-    flat = join(masks or [np.zeros(1, bool)], -1)
+    flat = join([*masks, np.zeros(len(spare), bool)], -1)
     if seen is not None:
         rows = np.where(join([seen, np.ones(n + others.size, bool)], -1)[..., None, :], rows, 0.0)
-    T, flat_pivot, rest, doubtful = triangularise(
-        rows, extent, p + n, flat if everything.flat else None, p
-    )
+
+    def in_full() -> Triangle:
+        return triangularise(rows, extent, p + n, flat if everything.flat else None, p)
+
+    if few_sources:
+        enough, quick = after_readings(rows, extent, p + n, p)
+        T, flat_pivot, rest, doubtful, _ = cond(enough & ~flat.any(), lambda: quick, in_full)
+    else:
+        T, flat_pivot, rest, doubtful, _ = in_full()
     pivots = diagonal(T)
     random = (pivots != 0)[..., :p] & ~flat_pivot[..., :p]
     certain, state = (pivots == 0)[..., :p], T[..., p:, :]
     log_scale = -np.log(np.where(certain, 1.0, pivots[..., :p])).sum(-1)
     log_scale = log_scale - HALF_LOG_TWO_PI * random.sum(-1)
     if everything.flat and n:
-        lengths = flat_lengths(state[..., p : p + n], flat_pivot[..., p:])
+        lengths = cond(
+            ~flat_pivot[..., p:].any(),
+            lambda: np.ones(n),
+            lambda: flat_lengths(state[..., p : p + n], flat_pivot[..., p:]),
+        )
         state, log_scale = state / lengths[..., None], log_scale - np.log(lengths).sum(-1)
     carry, rest = state[..., p + n :], rest[..., p + n :]
     if everything.flat:  # damping the drift must not make flat what began proper

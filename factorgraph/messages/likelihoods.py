@@ -11,6 +11,7 @@ from factorgraph.engine.linalg import diagonal
 from factorgraph.messages import discrete
 from factorgraph.messages.discrete import Potential, Weights
 from factorgraph.messages.gaussian import Moments, Root
+from factorgraph.messages.reflection import triangularise
 
 #: A change in a standardised variance below this is round-off.
 NEGLIGIBLE = 1e-11
@@ -46,7 +47,7 @@ def with_states(likelihood: np.ndarray, prior: Potential) -> Weights:
 def of_reals(source: Moments, prior: Root) -> Ratio:
     """Return the likelihood that takes the source of `prior` from standard normal to `source`."""
     eye = np.eye(prior.mean.shape[-1])
-    inverse = prior.inverse()
+    inverse = _to_source(prior)
     known = eye if source.free is None else eye - source.free @ _inverted(source.free)
     cov = known @ source.cov @ known
     # A flat entry has no standard unit, so take its posterior's.
@@ -74,6 +75,17 @@ def with_reals(precision: np.ndarray, information: np.ndarray, prior: Root) -> M
     cov = np.linalg.pinv(total, hermitian=True)
     mean = np.matvec(cov @ U, information - np.matvec(precision, prior.mean))
     return Moments(mean, cov, None if prior.flat is None else np.round(eye - total @ cov, 9))
+
+
+def _to_source(prior: Root) -> np.ndarray:
+    """Return `Root.inverse`, also for a root that is not triangular."""
+    U, n = prior.root, prior.root.shape[-1]
+    if U.ndim > 2 or not np.tril(U, -1).any() or (prior.flat is not None and prior.flat.any()):
+        return prior.inverse()
+    both = np.hstack([U, np.eye(n)])
+    with np.errstate(all="ignore"):
+        T = triangularise(both, abs(both), n).rows
+    return Root(prior.mean, T[:, :n]).inverse() @ T[:, n:]
 
 
 def _inverted(matrix: np.ndarray, floor: float = NEGLIGIBLE) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from factorgraph.engine import linalg
-from factorgraph.engine.control import loop
+from factorgraph.engine.control import cond, scan
 from factorgraph.engine.linalg import outer, pick
 from factorgraph.engine.tree import Array
 from factorgraph.messages.gaussian import cleared
@@ -21,14 +21,28 @@ class Triangle(NamedTuple):
 
     `rows` (..., n, m) has in row j the source that column j brings in, or zeros if it brings none,
     and `flat` marks the flat ones. It is upper triangular but for the flat rows of unobserved
-    columns; see `Root`. `rest` is what remains of the old rows. `doubtful` tells whether a reading
-    saw a flat direction so faintly that round-off would spoil the result, or may be all it saw.
+    columns; see `Root`. `rest` is what remains of the old rows, of which the `spent` ones are zero.
+    `doubtful` tells whether a reading saw a flat direction so faintly that round-off would spoil
+    the result, or may be all it saw.
     """
 
     rows: Array
     flat: Array
     rest: Array
     doubtful: Array
+    spent: Array
+
+
+class _Progress(NamedTuple):
+    """A `Triangle` in the making."""
+
+    rows: Array
+    extent: Array
+    spent: Array
+    turns: Array  # at which each column was eliminated, or -1
+    flat: Array
+    doubtful: Array
+    column: Array  # the next
 
 
 def triangularise(
@@ -55,62 +69,100 @@ def triangularise(
         clean = cleared(rows, extent)
         return np.where(spared, rows, clean) if mixed and readings else clean
 
-    def upcoming(rows: Array, extent: Array) -> Array:
+    def upcoming(rows: Array, extent: Array, spent: Array) -> Array:
         """Return the next column that is not empty, or n. So the work follows the rank."""
-        size = abs(rows)
-        used = size.sum(-2 if mixed else tuple(range(rows.ndim - 1))) != 0
-        first = np.where(used & (columns < n), columns, n).min(-1)
-        if not mixed:
-            return first
-        sound = size * (size / (extent + 1e-300))  # large, and not left over from a cancellation
-        sound = np.where(flat[..., None] & (columns < n), sound, 0.0).max(-2)
-        return np.where((first >= readings) & (sound.max(-1) > 0), np.argmax(sound, -1), first)
+        rows, extent = rows[..., :n], extent[..., :n]
+        used = abs(rows).sum(-2 if mixed else tuple(range(rows.ndim - 1))) != 0
+        first = np.where(used, columns[:n], n).min(-1)
 
-    def eliminate(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        T, flat_pivot, rows, doubtful, extent, j = state
+        def flat_first() -> Array:
+            size = abs(np.where(flat[..., None], rows, 0.0))
+            sound = (size * (size / (extent + 1e-300))).max(-2)  # large, and not what cancelled
+            return np.where((first >= readings) & (sound.max(-1) > 0), np.argmax(sound, -1), first)
+
+        return cond(~(flat & ~spent).any(), lambda: first, flat_first) if mixed else first
+
+    def eliminate(turn: Array, state: _Progress) -> tuple[_Progress, Array]:
+        rows, extent, j = state.rows, state.extent, state.column
         at, here = (columns == j[..., None]) & (columns < n), np.arange(n) == j[..., None]
         raw, terms = (pick(x, np.minimum(j, n - 1)[..., None], -1) for x in (rows, extent))
         raw = np.where(j[..., None] < n, raw, 0.0)
         column = cleared(raw, terms)
-        loose = ((column != 0) & flat).any(-1, keepdims=True)
-        v = np.where(flat == loose, column, 0.0)
-        largest = abs(v).max(-1, keepdims=True)
+        loose = ((column != 0) & flat).any(-1, keepdims=True) if mixed else np.zeros(1, bool)
+        v = np.where(flat == loose, column, 0.0) if mixed else column
+        size = abs(v) * (1 - 1e-9 * np.arange(k))  # round-off must not choose among equals
+        largest, best = size.max(-1, keepdims=True), np.argmax(size, -1)
         found = largest != 0
         v = v / np.where(found, largest, 1.0)
-        best = np.argmax(abs(v), -1)
-        pivot = (np.arange(k) == best[..., None]) & found
+        pivot, top = (np.arange(k) == best[..., None]) & found, pick(v, best, -1)[..., None]
         if mixed:
             v = np.where(loose & ~pivot, 0.0, v)
         # A Householder reflection onto the source with the largest entry.
         length = np.where(found, np.sqrt((v * v).sum(-1, keepdims=True)), 1.0)
         new = np.vecmat(v / length, rows)
         new_extent = (abs(v / length)[..., None] * extent).max(-2)
-        own = pick(v, best, -1)[..., None] * pick(rows, best, -2)
-        own_extent = pick(extent, best, -2)
-        share = v / (1.0 + length)
-        extent = np.maximum(extent, outer(abs(share), np.maximum(new_extent, own_extent)))
-        rows = rows - outer(share, new + own)
+        share, own = v / (abs(top) + length), np.sign(top) * pick(rows, best, -2)
+        widest = np.maximum(new_extent, pick(extent, best, -2))
+        reflected, wider = rows - outer(share, new + own), outer(abs(share), widest)
         new = np.where(at, largest * length, cleared(new, new_extent))
+        doubtful = state.doubtful
         if mixed:
             # A flat source takes over all that is left of the column. A proper one takes over the
             # drift of the flat rows, which its gain thus damps, unless round-off would fill a zero.
             left = np.where(loose, np.where(pivot, 0.0, column), np.where(flat, raw, 0.0))
             left = np.where(found, left / (largest * length), 0.0)
-            fills = ((rows == 0) & (new != 0)[..., None, :] & (columns < n)).any(-1)
-            left = np.where(~loose & fills & (cleared(raw, terms / FLAT_MARGIN) == 0), 0.0, left)
+            faint = ~loose & (left != 0) & (cleared(raw, terms / FLAT_MARGIN) == 0)
+            fills = cond(
+                ~faint.any(),
+                lambda: np.False_,
+                lambda: ((rows[..., :n] == 0) & (new[..., None, :n] != 0)).any(-1),
+            )
+            left = np.where(faint & fills, 0.0, left)
             doubt = abs(left) * np.where(flat == loose, 1.0, 1 / FLAT_MARGIN)
-            rows, extent = rows - outer(left, new), np.maximum(extent, outer(doubt, new_extent))
-        rows = np.where(pivot[..., None] | at[..., None, :], 0.0, tidy(rows, extent))
+            reflected, wider = (
+                reflected - outer(left, new),
+                np.maximum(wider, outer(doubt, new_extent)),
+            )
         if mixed and readings:
             clear = (flat & (abs(column) * FLAT_MARGIN > DOUBTFUL * terms)).any(-1)
             doubtful = doubtful | ((j < readings) & loose[..., 0] & ~clear)
-        T = np.where(here[..., None], new[..., None, :], T)
-        return T, flat_pivot | (here & loose), rows, doubtful, extent, upcoming(rows, extent)
+        extent, spent = np.maximum(extent, wider), state.spent | pivot
+        kept = outer(np.where(pivot, 0.0, 1.0), np.where(at, 0.0, 1.0))
+        rows = kept * tidy(reflected, extent)
+        turns, flat_pivot = np.where(here, turn, state.turns), state.flat | (here & loose)
+        following = upcoming(rows, extent, spent)
+        return _Progress(rows, extent, spent, turns, flat_pivot, doubtful, following), new
 
     rows, extent = (np.broadcast_to(x, (*lead, k, m)) for x in (tidy(rows, extent), extent))
-    start = np.zeros((*lead, n, m)), np.zeros((*lead, n), bool), rows, np.zeros(lead, bool), extent
-    found = loop(n, eliminate, (*start, upcoming(rows, extent)), lambda s: (s[-1] == n).all())
-    return Triangle(*found[:4])
+    spent, none = np.zeros((*lead, k), bool), np.zeros((*lead, n), bool)
+    if not (k and n):
+        return Triangle(np.zeros((*lead, n, m)), none, rows, np.zeros(lead, bool), spent)
+    first = upcoming(rows, extent, spent)
+    start = _Progress(
+        rows, extent, spent, np.full((*lead, n), -1), none, np.zeros(lead, bool), first
+    )
+    end, made = scan(n, eliminate, start, lambda state: (state.column == n).all())
+    T = pick(np.moveaxis(made, 0, -2)[..., None, :, :], np.maximum(end.turns, 0), -2)
+    T = np.where((end.turns >= 0)[..., None], T, 0.0)
+    return Triangle(T, end.flat, end.rows, end.doubtful, end.spent)
+
+
+def after_readings(rows: Array, extent: Array, n: int, readings: int) -> tuple[Array, Triangle]:
+    """As `triangularise` for one matrix without flat rows, but reflect for the readings only.
+
+    The rows that are left serve as they are, if no more of them reach the other columns below n
+    than there are such columns. The first result tells whether that is so.
+    """
+    read = triangularise(rows, extent, readings)
+    # Going by extents, which never cancel, the forward and the backward pass choose alike.
+    left = (extent[:, :n].sum(-1) != 0) & ~read.spent
+    places = np.where(np.tri(len(left), k=-1, dtype=bool), 1.0 * left, 0.0).sum(-1)
+    chosen = np.where(left & (places == np.arange(n - readings)[:, None]), 1.0, 0.0)
+    T = linalg.join([read.rows, chosen @ read.rest], -2, 2)
+    rest = np.where(left[:, None], 0.0, read.rest)
+    return left.sum() <= n - readings, Triangle(
+        T, np.zeros(n, bool), rest, np.False_, read.spent | left
+    )
 
 
 def flat_lengths(root: Array, flat: Array) -> Array:

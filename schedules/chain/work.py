@@ -381,5 +381,5 @@ def _forward(
 ) -> Gaussian:
     vector = rule(**ports)
     if noise is not None:
-        vector += np.vecmat(noise, vector.roots[OWN])
+        vector += np.vecmat(noise[..., : vector.roots[OWN].shape[-2]], vector.roots[OWN])
     return vector.named(source)

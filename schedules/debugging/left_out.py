@@ -16,6 +16,7 @@ from factorgraph.schedules.debugging import editing
 from factorgraph.schedules.debugging.dependence import present
 from factorgraph.schedules.debugging.influence import readings, without
 from factorgraph.schedules.debugging.steps import Step
+from factorgraph.schedules.debugging.titles import Titles
 from factorgraph.stepping.cursor import Cursor
 
 #: Each reading costs a run, so up to this many are judged. Its step is sought among so many.
@@ -61,6 +62,8 @@ def judged(cursor: Cursor, schedule: Schedule) -> list[Reading] | None:
 
 def steps(cursor: Cursor, wanted: Sequence[Reading]) -> list[Step]:
     """Return, for each reading, the first step of a factor of it, or else of a neighbour's."""
+    if not wanted:
+        return []
     twin, template = copy.copy(cursor), cursor.problem.template
     twin.replay(())
     sent = itertools.islice(iter(twin.send, None), MOST_SEARCHED)
@@ -72,7 +75,8 @@ def steps(cursor: Cursor, wanted: Sequence[Reading]) -> list[Step]:
         near = {ref.variable.name for factor in own for ref in factor.refs}
 
         def closeness(step: Step) -> int:
-            return max((rank(link, step.position) for link in step.links), default=0)
+            position = Titles.of(twin).position(step.sent)
+            return max((rank(link, position) for link in step.links), default=0)
 
         def rank(link: Link, position: Mapping[str, int]) -> int:
             direct = link.factor in factors

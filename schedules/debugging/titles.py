@@ -71,16 +71,23 @@ class Titles:
         title += (f" #{rank}" if rank else "") + (f" ({when})" if when else "")
         return Heading(sender, receiver, pass_name, where, title, tuple(route.links))
 
+    def position(self, sent: Sent) -> dict[str, int]:
+        """Return a message's position, with any one loop over a whole batch spelled out."""
+        each = (self._spelled(loop, sent.position[loop.dim]) for loop in sent.site.loops)
+        return {dim: i for at in each for dim, i in at.items()}
+
+    def _spelled(self, loop: Loop, index: int) -> dict[str, int]:
+        batch, shape = self._problem.batch, self._problem.batch_shape
+        own = batch and loop.dim not in self._data_dims and loop in self._sites.program.steps
+        if own and len(self._sites.spans[loop]) == np.prod(shape):
+            return dict(zip(batch, map(int, np.unravel_index(index, shape)), strict=True))
+        return {loop.dim: index}
+
     def _place(self, loop: Loop, index: int) -> str:
-        problem, at = self._problem, {loop.dim: index}
-        if loop.dim not in self._data_dims and loop in self._sites.program.steps and problem.batch:
-            # An outermost loop of the schedule's own, as long as the batch, runs over all of that.
-            shape = problem.batch_shape
-            if len(self._sites.spans[loop]) == np.prod(shape):
-                at = dict(zip(problem.batch, map(int, np.unravel_index(index, shape)), strict=True))
+        axes = self._problem.axes
         return ", ".join(
-            f"{dim} {i}" + (f" ({name})" if (name := problem.axes.name(dim, i)) != i else "")
-            for dim, i in at.items()
+            f"{dim} {i}" + (f" ({name})" if (name := axes.name(dim, i)) != i else "")
+            for dim, i in self._spelled(loop, index).items()
         )
 
     def _ends(self, site: Site) -> tuple[str, str]:

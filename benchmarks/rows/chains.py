@@ -80,6 +80,36 @@ def kalman(n, p, length, missing, make=random_system):
     return Contest(lambda: smoothed(g, {"y": y}), {"statsmodels": theirs}, same_arrays)
 
 
+def weekly_season(prior):
+    """A trend and a season of 52 on the Mauna Loa record. With no `prior` the start is flat."""
+    from statsmodels.datasets import co2
+    from statsmodels.tsa.statespace import kalman_smoother as ks
+
+    n, y = 53, co2.load_pandas().data.to_numpy(copy=True)
+    A, C, Q = np.eye(n, k=-1), np.zeros((1, n)), np.zeros((n, n))
+    A[:3], C[0, [0, 2]], Q[:3, :3] = 0.0, 1.0, np.diag([0.05, 1e-6, 1e-4])
+    A[:2, :2], A[2, 2:] = [[1, 1], [0, 1]], -1.0
+    g = fg.Graph()
+    x, z = g.real("x", n, over="time"), g.real("y", 1, over="time")
+    g.add(Normal(x, A @ x.prev, Q), Normal(z, C @ x, 0.07))
+    peer = ks.KalmanSmoother(
+        1, n, n, design=C, obs_cov=[[0.07]], transition=A, selection=np.eye(n), state_cov=Q
+    )
+    peer.bind(y.copy())
+    peer.smoother_output = ks.SMOOTHER_STATE | ks.SMOOTHER_STATE_COV
+    if prior is None:
+        peer.initialize_diffuse()
+    else:
+        g.add(Normal(x.first, 0.0, prior))
+        peer.initialize_known(np.zeros(n), prior * np.eye(n))
+
+    def theirs():
+        found = peer.smooth()
+        return found.smoothed_state.T, found.smoothed_state_cov.T
+
+    return Contest(lambda: smoothed(g, {"y": y})[:2], {"statsmodels": theirs}, same_arrays)
+
+
 def batch(missing):
     import xarray as xr
 
@@ -280,6 +310,8 @@ ROWS = [
         for n in (3, 10)
         for gaps, share in GAPS.items()
     ),
+    Row("Season of 52, weekly CO2, flat start", 4, functools.partial(weekly_season, None)),
+    Row("Season of 52, weekly CO2, with a prior", 4, functools.partial(weekly_season, 100.0)),
     *(
         Row(
             f"Batch of 1,000 smoothers, T=200{gaps}",

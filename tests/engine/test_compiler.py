@@ -62,6 +62,23 @@ def test_products_skip_zeros_wherever_they_lie(n):
     agree(rule, U, V, rng.normal(size=(n, 19)), atol=1e-11)
 
 
+@pytest.mark.parametrize("rare", [False, True])
+def test_a_loop_overwrites_an_array_only_after_its_last_reader(rare):
+    def step(_, held):
+        plain, turned, shifted, first, second = held
+        halved, before = 0.5 * plain + 1.0, plain.sum(0)
+        doubled = 2.0 * second
+        return (
+            np.where(abs(halved) > 1.2, halved, before),
+            turned - 0.5 * turned.T,
+            shifted - shifted[:1] + 0.1 * doubled,
+            doubled + plain,
+            first + second.max(),
+        )
+
+    agree(lambda *start: loop(3, step, start), *rng.normal(size=(5, 14, 14)), rare=rare)
+
+
 def test_exp_and_log_are_right_to_the_last_digits_and_keep_special_values():
     special = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 800.0, -800.0]
     x = np.concatenate([rng.uniform(-707, 709, 3000), rng.normal(size=3000), special])

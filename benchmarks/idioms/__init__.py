@@ -1,0 +1,1 @@
+"""Functions as users write them, for `compile_idioms.py`."""

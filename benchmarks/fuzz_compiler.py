@@ -46,6 +46,7 @@ SQUARE = """
     np.linalg.matrix_power(q,3) np.linalg.matrix_power(q,-2) la.solve_triangular(q,y,lower=True)
     np.linalg.inv(la.block_diag(q,2.0)) np.linalg.det(la.block_diag(s,q)) np.linalg.norm(q,1)
     np.linalg.norm(q,np.inf,axis=0) la.cho_solve((q,False),y) np.einsum('ii,i',q,y)
+    np.linalg.pinv(np.tanh(q[1:])) np.linalg.pinv(np.tanh(q))
 """.split()  # noqa: SIM905
 JOINS = "np.hstack np.vstack np.column_stack np.dstack np.block np.array".split()  # noqa: SIM905
 SUBSCRIPTS = ["i,i", "ij,j", "i,j->ji", "...i,...i->...", "ij,kj", "...,...", "ij,ij->j"]
@@ -108,7 +109,9 @@ FORMS = [
     "v = {a}.T; v[{key}] {update} {any}",
     "v = {a}; v[{b}] = {any}",
     "v = {a}.copy(); v[v > {number}] = {any}",
-    "v = x[p].sum()",
+    "v = ({a}[{a} > {number}] {operator} {any}).sum()",
+    "v = x.copy(); v[p] = {unary}(y[p])",
+    "v = {a}; v[v < {number}] {update} {any}",
     "v = {a} * 1.0 if {b}.max() > {number} else -1.0 * {a}",
     "v = {a}.max() > 0 and {b}.min() < 1 or s > 2",
     "v = [0.5, s, 2.0][i]",

@@ -48,7 +48,7 @@ def coupled_tanks(x, u):
 def weir(x, u):
     if x[0] <= 0:
         return 0.0
-    elif x[0] < 1:  # noqa: RET505
+    elif x[0] < 1:
         return 1.84 * x[0] ** 1.5
     else:
         return 1.84 + 2.76 * (x[0] - 1)

@@ -54,7 +54,9 @@ def constant_turn(x, u):
     if abs(rate) < 1e-4:
         return array([px + v * DT * cos(heading), py + v * DT * sin(heading)])
     turned = heading + rate * DT
-    return array([px + v / rate * (sin(turned) - sin(heading)), py + v / rate * (cos(heading) - cos(turned))])
+    return array(
+        [px + v / rate * (sin(turned) - sin(heading)), py + v / rate * (cos(heading) - cos(turned))]
+    )
 
 
 def differential_drive(x, u):

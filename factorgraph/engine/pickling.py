@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from factorgraph.engine.watching import Watch
+
 TOOLKIT = "factorgraph"
 #: Code that mentions one of these may read any attribute.
 _INDIRECT = {"getattr", "vars", "globals", "eval", "__dict__", "asdict", "astuple", "attrgetter"}
@@ -36,6 +38,7 @@ class Pickled(NamedTuple):
 
     content: bytes
     kept: list[Any]
+    watch: Watch
 
     def same(self, other: "Pickled") -> bool:
         """Tell whether another pickle holds the same."""
@@ -71,20 +74,20 @@ class Reach:
         callers = [*roots, *(getattr(root, name, None) for root in roots for name in names)]
         self.packages = {_package(each) for each in callers} - {"numpy", "scipy"}
 
-    def pickled(self) -> Pickled:
-        """Return the roots as they stand."""
+    def pickled(self, parts: list[Any] | None = None) -> Pickled:
+        """Return the roots as they stand, or else some parts of them."""
         while True:
             known, file = len(self.read) + len(self.logged), io.BytesIO()
             pickler = _Pickler(file, self)
             try:
-                pickler.dump(self.roots)
+                pickler.dump(self.roots if parts is None else parts)
             except (RecursionError, pickle.PicklingError):
                 if self.shallow:
                     raise
                 self.shallow = True
                 continue
             if known == len(self.read) + len(self.logged):
-                return Pickled(file.getvalue(), pickler.kept)
+                return Pickled(file.getvalue(), pickler.kept, pickler.watch)
 
 
 def is_toolkits(code: Any) -> bool:
@@ -155,14 +158,16 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, reach: Reach) -> None:
         super().__init__(file, 5)
         self.reach, self.kept = reach, list[Any]()
-        self._roots = set(map(id, reach.roots))
+        self._roots, self.watch = set(map(id, reach.roots)), Watch()
+        self.watch.values += reach.roots
 
     def reducer_override(self, value: Any) -> Any:
         of = type(value)
         if value is _kept or of is np.ndarray:
             return NotImplemented
         if of is _Reference:
-            return self._keep(value.target)
+            self.kept.append(value.target)
+            return _kept, (len(self.kept) - 1,)
         if of is types.FunctionType:
             return self._function(value)
         if of is types.CellType:
@@ -178,11 +183,14 @@ class _Pickler(pickle.Pickler):
         return self._object(value)
 
     def _held(self, value: Any) -> Any:
-        return _Reference(value) if self.reach.shallow and not isinstance(value, _FLAT) else value
+        if self.reach.shallow and not isinstance(value, _FLAT):
+            return _Reference(value)
+        self.watch.values.append(value)
+        return value
 
     def _keep(self, value: Any) -> Any:
-        self.kept.append(value)
-        return _kept, (len(self.kept) - 1,)
+        self.watch.covered.add(id(value))
+        return self.reducer_override(_Reference(value))
 
     def _users(self, code: Any) -> bool:
         package = _module(code).partition(".")[0]
@@ -203,11 +211,16 @@ class _Pickler(pickle.Pickler):
             cell if _matters(name, [*_contents(cell), None][0], read, logged) else _Reference(cell)
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
         ]
+        self.watch.attributes(function, "__code__", "__defaults__", "__kwdefaults__", "__dict__")
+        self.watch.values += [function.__defaults__, function.__kwdefaults__]
+        for cell in function.__closure__ or ():
+            self.watch.attributes(cell, "cell_contents", "__class__")
         scope, own = {}, {}
         if users:
             self.reach.read |= read
             self.reach.logged |= logged
             every = function.__globals__
+            self.watch.items(every, read | logged)
             named = (name for name in sorted(read | logged) if name in every)
             scope = {
                 name: self._held(every[name])
@@ -221,6 +234,7 @@ class _Pickler(pickle.Pickler):
 
     def _namespace(self, original: Any) -> Any:
         if isinstance(original, types.ModuleType):
+            self.watch.covered.add(id(original))
             state = self._attributes(vars(original))
             return _instance, (types.ModuleType, _Reference(original)), state, None, None, _set
         special = {
@@ -228,6 +242,8 @@ class _Pickler(pickle.Pickler):
             for name, each in vars(original).items()
             if name.startswith("__") and name != "__init__" and type(each) is types.FunctionType
         }
+        self.watch.attributes(original, "__bases__", "__class__")
+        self.watch.items(vars(original), [name for name in vars(original) if name[:2] == "__"])
         state = self._attributes(vars(original)) | special
         origin = (_Reference(original), original.__bases__)
         return _class, origin, (_Reference(original), state), None, None, _set_class
@@ -239,6 +255,7 @@ class _Pickler(pickle.Pickler):
         if (known and id(value) not in self._roots) or isinstance(value, np.memmap):
             return self._keep(value)
         if (known or self._users(of)) and all(map(self._plain, of.__mro__)):
+            self.watch.attributes(value, "__class__", "__dict__")
             state = self._attributes(vars(value))
             return _instance, (of, _Reference(value)), state, None, None, _set
         try:
@@ -256,6 +273,7 @@ class _Pickler(pickle.Pickler):
     def _attributes(self, every: Mapping[str, Any]) -> dict[str, Any]:
         read, logged = self.reach.read, self.reach.logged
         indirect = not _INDIRECT.isdisjoint(read)
+        self.watch.items(every, every if indirect else every.keys() & (read | logged), keys=True)
         return {
             name: self._held(value)
             for name, value in every.items()

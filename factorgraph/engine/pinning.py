@@ -7,11 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
-from factorgraph.engine.pickling import Reach
+from factorgraph.engine.pickling import Pickled, Reach
 from factorgraph.errors import FactorGraphError, GraphError
 
 #: What a copy of some code finds in place of each value that it reads; see `Pickled.load`.
 Change = Callable[[Any], Any] | None
+#: Past this many bytes the time of a pickle goes on its arrays, and a `Watch` would save nothing.
+MOST_WATCHED = 2**18
 
 
 class Pin:
@@ -26,11 +28,13 @@ class Pin:
         self._reach = Reach(roots, names)
         self._state = self._reach.pickled()
         self._copied = False
+        #: A quick test that the roots still pickle as `_state`, once they have done so twice.
+        self._unchanged: Callable[[], bool] = bool
         self._lock = threading.Lock()
 
     def outdated(self) -> bool:
         """Tell whether the user's objects now differ from what is pinned."""
-        return self._copied or not self._reach.pickled().same(self._state)
+        return self._copied or self._differing() is not None
 
     def roots(self) -> list[Any]:
         """Return the roots as they were. Within a `Session`, they are compared only once."""
@@ -48,14 +52,26 @@ class Pin:
         twin = object.__new__(Pin)
         vars(twin).update(vars(self), _reach=copy.copy(self._reach), _lock=threading.Lock())
         twin._reach.roots = twin.originals = self._state.load(change)
-        twin._state = twin._reach.pickled()
+        twin._state, twin._unchanged = twin._reach.pickled(), bool
         return twin
 
     def settle(self) -> bool:
         """Accept what the code has done to its own state, and tell whether that was anything."""
         with self._lock:
-            before, self._state = self._state, self._reach.pickled()
-            return not self._state.same(before)
+            state = self._differing()
+            self._state = state or self._state
+            return state is not None
+
+    def _differing(self) -> Pickled | None:
+        """Return the roots as they stand, unless that is as `_state` has them."""
+        if self._unchanged():
+            return None
+        self._unchanged, state = bool, self._reach.pickled()
+        if not state.same(self._state):
+            return state
+        if len(state.content) <= MOST_WATCHED:
+            self._unchanged = state.watch.start(self._reach.pickled)
+        return None
 
     def _current(self) -> list[Any]:
         with self._lock:

@@ -12,6 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from factorgraph.engine import trace, tree
 from factorgraph.engine.paths import PATH
+from factorgraph.engine.selections import Selection
 from factorgraph.engine.trace import RECORDER, TraceError, TraceNode
 from factorgraph.engine.tree import Array, Tree, kind
 
@@ -136,21 +137,22 @@ class Traced(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator["Traced"]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, key: Any) -> "Traced":
-        if _direct() and not _known(key):
-            key = tree.apply(_settled_mask, key)
+    def __getitem__(self, key: Any) -> Array:
+        if _is_mask(key) and key.shape == self.shape and _direct():
+            return Selection(self.copy(), key.copy())
         return _call("getitem", operator.getitem, (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not (_direct() and (self.ndim or self.boxed)):
             raise TraceError("it assigns into an array; use np.where or np.stack")
+        if type(value) is Selection:
+            value = np.where(key, value.under(key).astype(self.dtype), self)
+            key = ...
         if _known((self, key, value)):
             self.value[_values(key)] = _values(value)  # type: ignore[index]
             return
         if any(x is not None and not x.flags.writeable for x in (self.value, self.cells)):
             raise TraceError("it writes into an array that is read-only, or outlives the call")
-        if np.size(value) > 1 or not isinstance(key, Traced):
-            key = tree.apply(_settled_mask, key)
         self._overwrite(_quietly(FUNCTIONS["setitem"], self, _values(key), value).node)
 
     def __repr__(self) -> str:
@@ -303,6 +305,7 @@ def supports(function: Any) -> bool:
     return _name(function) in FUNCTIONS
 
 
+@functools.lru_cache(1024)
 def _name(function: Any) -> str:
     """Return the name that a function's stand-in would have."""
     name = function.__name__
@@ -341,11 +344,8 @@ def _values(values: Tree) -> Tree:
     return tree.apply(lambda x: x.value if isinstance(x, Traced) and _known(x) else x, values)
 
 
-def _settled_mask(item: Any) -> Any:
-    """Return a mask as plain truth values, on which a shape may depend, by branching on each."""
-    if not isinstance(item, Traced) or item.dtype != bool:
-        return item
-    return np.reshape([bool(flag) for flag in item.reshape(-1)], item.shape)
+def _is_mask(key: Any) -> bool:
+    return type(key) is Traced and key.dtype == bool and key.ndim > 0 and key.value is None
 
 
 def _call(name: str, original: Any, args: Any, options: Any) -> Array:
@@ -359,6 +359,9 @@ def _call(name: str, original: Any, args: Any, options: Any) -> Array:
         return FUNCTIONS[name](*args, **options)
     if (path := PATH.get()) is not None:
         path.locate()
+    for arg in args:
+        if type(arg) is Selection and isinstance(original, np.ufunc):
+            return arg.__array_ufunc__(original, "__call__", *args, **options)
     if (out := options.pop("out", None)) is not None:
         out = out[0] if isinstance(out, tuple) else out
         if not isinstance(out, Traced):
@@ -398,15 +401,15 @@ def _as_numpy(name: str, original: Any, args: Any, options: Any) -> Array:
 
 
 def _blank(invertible: bool, value: Any) -> Any:
-    """Return zeros in place of a traced array, or an identity if it may have to be inverted."""
+    """Return numbers that NumPy will take in place of a traced array: as weights, or an index."""
     if type(value) is np.ndarray and value.dtype == object:
         value = Traced(node_of(value))
     if not isinstance(value, Traced):
         return value
-    zeros = np.zeros(value.shape, value.dtype)
+    blank = (np.ones if value.dtype == float else np.zeros)(value.shape, value.dtype)
     if invertible and value.ndim > 1:
-        zeros[...] = np.eye(value.shape[-2], value.shape[-1])
-    return zeros if value.boxed else zeros[()]
+        blank[...] = np.eye(value.shape[-2], value.shape[-1])
+    return blank if value.boxed else blank[()]
 
 
 def _linked(name: str, original: Any, args: Any, options: Any, result: Tree) -> Tree:

@@ -23,6 +23,8 @@ WRITTEN_OUT = 3
 TERMS = 18
 #: After more squarings than this, an exponential has lost too many digits to stand for SciPy's.
 MOST_SQUARINGS = 20
+#: Normal equations with a larger condition number do not stand for a singular value decomposition.
+WORST_CONDITION = 1e8
 
 
 def _eliminated(a: Any, b: Any) -> tuple[Array, Array]:
@@ -121,6 +123,19 @@ def _linalg_matrix_power(a: Any, n: int) -> Array:
 
 
 @implements
+def _linalg_pinv(a: Any) -> Array:
+    """By the normal equations and a step of refinement, for a matrix that is well conditioned."""
+    a = checked(a)
+    if a.shape[-2] < a.shape[-1]:
+        return _linalg_pinv(a.mT).mT
+    gram = a.mT @ a
+    inverse = _linalg_inv(gram)
+    doubt(abs(gram).max((-2, -1)) * abs(inverse).max((-2, -1)) > WORST_CONDITION)
+    X = inverse @ a.mT
+    return X + (np.eye(a.shape[-1]) - X @ a) @ X
+
+
+@implements
 def _scipy_expm(a: Any) -> Array:
     """Taylor's series of the matrix scaled by a power of two, and then as many squarings."""
     a = real(a)
@@ -172,6 +187,7 @@ def _scipy_cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Array:
 
 FUNCTIONS.update(
     scipy_inv=lambda a: _linalg_inv(checked(a)),
+    scipy_pinv=_linalg_pinv,
     scipy_det=lambda a: _linalg_det(checked(a)),
     scipy_cholesky=lambda a, lower=False: _linalg_cholesky(checked(a), upper=not lower),
 )

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import trace, tree
-from factorgraph.engine.branching import Exploration
+from factorgraph.engine.branching import Exploration, lifted
 from factorgraph.engine.pickling import is_library
 from factorgraph.engine.pinning import Session
-from factorgraph.engine.substitution import substitute
+from factorgraph.engine.substitution import substitute, substitute_and_join
 from factorgraph.engine.trace import TraceError
 from factorgraph.engine.traced import Traced, writable
 from factorgraph.engine.tree import Array, Tree
@@ -43,11 +43,12 @@ def traced(
 ) -> tuple[Tree, Array, Line | None] | Untraceable:
     """Return the result of a call, whether it is in doubt, and where the function starts.
 
-    The code is first taken as it is. Failing that, NumPy is substituted and branches are followed.
+    The code is first taken as it is. Failing that, NumPy is substituted and branches are followed:
+    within each helper if that can be done, and otherwise through the whole call.
     """
     recorder, code = trace.recorder(), None
     sites, refusal = len(recorder.sites), recorder.refusal
-    for change in (None, substitute):
+    for change in (None, substitute_and_join, substitute):
         run = functools.partial(_run, function, given, change is not None)
         exploration, recorder.refusal = Exploration(run, branches=change is not None), None
         try:
@@ -69,7 +70,7 @@ def _run(function: Callable[..., Tree], given: Tree, substituted: bool) -> Tree:
         return writable(leaf) if substituted else leaf
 
     args, named = tree.apply(own, given)
-    return function(*args, **named)
+    return lifted(function(*args, **named))
 
 
 def _unless_stateful(run: Callable[[], Any], changed: Callable[[], bool]) -> Any:

@@ -1,5 +1,7 @@
 """Recording a user's function once for each way through it, and joining those with `cond`."""
 
+import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 from factorgraph.engine import trace, tree
 from factorgraph.engine.control import cond
 from factorgraph.engine.paths import MOST_PATHS, PATH, Fork, Path
+from factorgraph.engine.pickling import Reach
 from factorgraph.engine.trace import TraceError
 from factorgraph.engine.traced import Traced, node_of
 from factorgraph.engine.tree import Array, Tree
@@ -28,15 +31,17 @@ class Exploration:
     ----------
     code
         The user's function, once it has been seen running.
+    paths
+        How many ways through it have been found.
     """
 
     def __init__(self, run: Callable[[], Tree], branches: bool) -> None:
-        self._run, self._branches, self._paths = run, branches, 1
+        self._run, self._branches, self.paths = run, branches, 1
         self.code: types.CodeType | None = None
         self._form: Any = None
 
     def joined(self) -> tuple[Tree, Array]:
-        """Return the result with its numbers traced, and whether it is in doubt."""
+        """Return the result, and whether it is in doubt. With one path it is as `run` gave it."""
         try:
             return self._from(())
         except _RaisesError as error:
@@ -47,9 +52,9 @@ class Exploration:
         token = PATH.set(path)
         try:
             with trace.recorder().users_code() as doubts:
-                result = tree.apply(_lifted, self._run())
+                result = lifted(self._run()) if outcomes else self._run()
         except Fork as fork:
-            if self._paths == MOST_PATHS:
+            if self.paths == MOST_PATHS:
                 error = TraceError(f"there are more than {MOST_PATHS} ways through it")
                 raise error.with_traceback(fork.__traceback__) from None
         except TraceError:
@@ -60,7 +65,7 @@ class Exploration:
             PATH.reset(token)
             self.code = self.code or path.code
         if path.fork is not None:
-            self._paths += 1
+            self.paths += 1
             return self._both(Traced(path.fork), outcomes, path.choosing)
         if outcomes:
             self._require_one_form(result)
@@ -97,6 +102,58 @@ class Exploration:
             raise TraceError("its branches return different shapes")
 
 
+def self_contained(helper: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Return a function whose paths join as it returns, so that its caller's do not multiply.
+
+    It is run once for each path, so one that branches must leave its arguments as they were.
+    """
+
+    @functools.wraps(helper)
+    def joined(*args: Any, **named: Any) -> Tree:
+        outer, reach = PATH.get(), Reach([args, named], ["__dict__"])
+        if outer is None:
+            return helper(*args, **named)
+        before = reach.pickled()
+        arrays = [x for x in before.kept if isinstance(x, Traced)]
+        nodes, returned = [x.node for x in arrays], []
+
+        def run() -> Tree:
+            try:
+                returned.append(helper(*args, **named))
+                return returned[-1]
+            finally:
+                path = PATH.get()
+                if path is not None and (path.outcomes or path.fork):
+                    same = map(operator.is_, nodes, [x.node for x in arrays])
+                    if not (all(same) and reach.pickled().same(before)):
+                        raise TraceError("a function that branches changes its arguments")
+
+        exploration = Exploration(run, branches=True)
+        try:
+            result, doubt = exploration.joined()
+        finally:
+            outer.code = outer.code or exploration.code
+        if isinstance(doubt, Traced):
+            trace.recorder().doubt(doubt)
+        if exploration.paths > 1:
+            _tie(arrays, returned, result)
+        return result
+
+    return joined
+
+
+def _tie(arguments: list[Traced], returned: list[Tree], result: Tree) -> None:
+    """Mark the results that share an argument's memory on some path: a write must not miss one."""
+    for each in returned:
+        for leaf, joined in zip(tree.leaves(each, result), tree.leaves(result), strict=True):
+            family = (leaf.family or [leaf]) if isinstance(leaf, Traced) and leaf.ndim else []
+            for argument in arguments:
+                if any(member is argument for member in family):
+                    if joined.family is not None and joined.family is not argument.family:
+                        raise TraceError("a function returns one of several of its arguments")
+                    argument.share(joined, None)
+
+
 def is_number(leaf: Any) -> bool:
     """Tell whether a leaf of a result holds any numbers."""
     if isinstance(leaf, Traced | np.ndarray | np.generic):
@@ -118,8 +175,9 @@ def any_of(flags: Any) -> Array:
     return found
 
 
-def _lifted(leaf: Any) -> Any:
-    return Traced(node_of(leaf)) if is_number(leaf) else leaf
+def lifted(result: Tree) -> Tree:
+    """Return a result with all of its numbers traced."""
+    return tree.apply(lambda leaf: Traced(node_of(leaf)) if is_number(leaf) else leaf, result)
 
 
 def _zeros(leaf: Any) -> Any:

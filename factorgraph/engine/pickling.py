@@ -27,6 +27,16 @@ TOOLKIT = "factorgraph"
 #: Code that mentions one of these may read any attribute.
 _INDIRECT = {"getattr", "vars", "globals", "eval", "__dict__", "asdict", "astuple", "attrgetter"}
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
+_CONCURRENT = {
+    "threading",
+    "queue",
+    "_queue",
+    "concurrent",
+    "multiprocessing",
+    "asyncio",
+    "subprocess",
+    "socket",
+}
 _LOGS = (list, set, collections.deque)
 _FLAT = (int, float, np.generic, np.ndarray, types.FunctionType, types.MethodType, property)
 #: How far into lists, tuples and dicts the values of a copy are changed.
@@ -70,6 +80,8 @@ class Reach:
         self.read, self.logged = set(names), set[str]()
         #: Whether only numbers, arrays and code are copied, since something else would not pickle.
         self.shallow = False
+        #: Whether the code may talk to another thread or process, which a copy could not.
+        self.concurrent = False
         #: An installed package is a library, unless it supplies one of the roots.
         callers = [*roots, *(getattr(root, name, None) for root in roots for name in names)]
         self.packages = {_package(each) for each in callers} - {"numpy", "scipy"}
@@ -252,7 +264,9 @@ class _Pickler(pickle.Pickler):
         of, module = type(value), _module(value)
         # Variables, graphs and results are known by identity. A model's numbers may be changed.
         known = is_toolkits(of) and not module.startswith(f"{TOOLKIT}.models")
-        if (known and id(value) not in self._roots) or isinstance(value, np.memmap):
+        self.reach.concurrent |= module.partition(".")[0] in _CONCURRENT
+        shared = isinstance(value, np.memmap) or module.partition(".")[0] in _CONCURRENT
+        if (known and id(value) not in self._roots) or shared:
             return self._keep(value)
         if (known or self._users(of)) and all(map(self._plain, of.__mro__)):
             self.watch.attributes(value, "__class__", "__dict__")

@@ -104,7 +104,7 @@ class Copies:
         """Return the copies of a pin's roots; if there can be none, the roots themselves."""
         if pin not in self._pins:
             try:
-                self._pins[pin] = pin.duplicate(self._change)
+                self._pins[pin] = pin if pin._reach.concurrent else pin.duplicate(self._change)
             except Exception:  # in whatever way one of the user's objects refuses
                 self._pins[pin] = pin
         self._run.add(pin)

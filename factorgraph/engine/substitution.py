@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import trace, tree
+from factorgraph.engine.branching import self_contained
 from factorgraph.engine.functions import lift
+from factorgraph.engine.pickling import is_library
 from factorgraph.engine.traced import LIBRARIES, Traced, call, supports, writable
 
 
@@ -38,6 +40,12 @@ def substitute(value: Any) -> Any:
         ours = isinstance(value, np.ufunc) or home == "numpy" or supports(value)
         return _Routine(value) if ours else value
     return value
+
+
+def substitute_and_join(value: Any) -> Any:
+    """As `substitute`, and with the paths of each of the user's functions joined as it returns."""
+    users = type(value) is types.FunctionType and not is_library(value.__globals__)
+    return self_contained(value) if users else substitute(value)
 
 
 _ROUTINES = (np.ufunc, type(np.sum), types.FunctionType, types.BuiltinFunctionType)

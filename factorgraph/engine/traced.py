@@ -80,7 +80,7 @@ class Traced(NDArrayOperatorsMixin):
             elements[index] = self[index]
         if self.shape and not copy:  # NumPy would share the memory, which this cannot
             elements.flags.writeable = False
-            self._share(_Exported(self.node), None)
+            self.share(_Exported(self.node), None)
         return elements
 
     @property  # type: ignore[misc]
@@ -222,7 +222,8 @@ class Traced(NDArrayOperatorsMixin):
         converted.boxed = self.boxed
         return converted
 
-    def _share(self, view: "Traced", cells: np.ndarray | None) -> None:
+    def share(self, view: "Traced", cells: np.ndarray | None) -> None:
+        """Note that another array holds some `cells` of this one's memory; with None, it may."""
         self.family = view.family = self.family or [self]
         self.family.append(view)
         view.cells = cells
@@ -424,7 +425,7 @@ def _linked(name: str, original: Any, args: Any, options: Any, result: Tree) -> 
     if name not in _VIEWS:
         for view in views if source.value is not None else ():
             if np.may_share_memory(view.value, source.value):
-                source._share(view, None)
+                source.share(view, None)
         return result
     if views and source.family is None:
         source.cells = np.arange(source.size).reshape(source.shape)
@@ -432,10 +433,10 @@ def _linked(name: str, original: Any, args: Any, options: Any, result: Tree) -> 
     unsure = name in ("reshape", "ravel") and not owner.ordered and owner.ndim > 1
     if source.cells is None or unsure or not _known(rest):
         for view in views:
-            source._share(view, None)
+            source.share(view, None)
     elif views:
         places = tree.leaves(original(source.cells, *_values(rest), **_values(options)))
         for view, cells in zip(views, places, strict=True):
             if np.may_share_memory(cells, source.cells):
-                source._share(view, cells)
+                source.share(view, cells)
     return result

@@ -9,6 +9,7 @@ import numpy as np
 
 from factorgraph.engine import derivatives, linalg
 from factorgraph.engine.auditing import Function
+from factorgraph.engine.callbacks import Bare
 from factorgraph.engine.cases import over_cases
 from factorgraph.engine.functions import lift
 from factorgraph.engine.trace import RECORDER
@@ -57,7 +58,9 @@ class Applied:
         self, factor: Any, size: int, values: Mapping[str, Any], moving: Sequence[str] = ()
     ) -> None:
         self.size, ports = size, factor.ports
-        self._function = Function(functools.partial(_checked, factor, size), "function", factor)
+        bare = Bare(lambda: factor.as_called().function, size)
+        plain = functools.partial(_checked, factor, size)
+        self._function = Function(plain, "function", factor, bare)
         self.values = {name: values[name] for name in ports if name in values}
         self.parts = linalg.spans({name: _mean(values[name]).shape[-1] for name in moving})
         self._fixed = {

@@ -17,7 +17,7 @@ from factorgraph.nodes.custom.trial import RandomCase
 class Report:
     """What `check` found. It is true if every gap is within the tolerance.
 
-    `untraced` gives, for each rule that would run in NumPy, the reason.
+    `untraced` gives, for each rule that cannot be compiled, the reason.
     """
 
     node: str
@@ -38,7 +38,7 @@ class Report:
         for each in self.findings:
             mark = "FAIL" if each in self.failures else "ok"
             lines.append(f"  {mark:4} {each.rule} against {each.against}: gap {each.gap:.1e}")
-        lines += [f"  note {rule} runs in NumPy: {why}" for rule, why in self.untraced.items()]
+        lines += [f"  note {rule} cannot be compiled: {why}" for rule, why in self.untraced.items()]
         return "\n".join(lines)
 
 

@@ -434,3 +434,31 @@ def test_propagation_may_try_a_function_on_a_cavity_that_is_still_flat():
     g.add(Nonlinear(c, np.log, b, cov=1e-4), Normal(b, a, cov=1e-4), Normal(a, 10.0, cov=1e-4))
     post = fg.infer(g, None, schedules.ExpectationPropagation(), compiled=False)
     assert_allclose(post["c"], np.log(10), rtol=1e-4)
+
+
+def test_a_change_is_seen_after_many_calls_without_one():
+    class Plant:
+        gain, table = 1.0, {"bias": np.zeros(1)}
+
+        def read(self, x, scale=1.0, *, shifts=[0.0]):  # noqa: B006
+            return scale * self.gain * weights[0] * x + self.table["bias"] + shifts[0]
+
+    plant, weights, g = Plant(), np.ones(1), fg.Graph()
+    g.add(Nonlinear(g.real("y", 1), plant.read, 1.0, cov=1.0))
+    for change in (
+        lambda: setattr(Plant, "gain", 2.0),
+        lambda: setattr(plant, "gain", 3.0),
+        lambda: weights.fill(5.0),
+        lambda: Plant.table["bias"].fill(1.0),
+        lambda: Plant.table.update(bias=4.0),
+        lambda: setattr(Plant.read, "__defaults__", (7.0,)),
+        lambda: Plant.read.__kwdefaults__["shifts"].insert(0, 9.0),
+        lambda: delattr(plant, "gain"),
+        lambda: None,
+    ):
+        earlier = [fg.infer(g) for _ in range(3)]
+        assert_allclose(earlier[-1]["y"].mean, plant.read(1.0))
+        change()
+        assert (fg.infer(g).problem.template is earlier[-1].problem.template) == (
+            earlier[-1]["y"].mean == plant.read(1.0)
+        )

@@ -85,6 +85,7 @@ def _linalg_det(a: Any) -> Array:
     """By cofactors while those are few, since they are smooth where the matrix is singular."""
     a = real(a)
     if a.shape[-1] not in (2, 3):
+        _doubt_unless_finite(a, a)
         return _pivots(a).prod(-1)
     if a.shape[-1] == 2:
         found = a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0]

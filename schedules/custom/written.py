@@ -129,7 +129,8 @@ class WrittenBinding(Binding):
 
     def message_between(self, *arguments: Any) -> Any:
         """Return a message from `Kit.send`."""
-        return (self.kit.order or super()).message_between(*arguments)
+        order = self.kit.order
+        return order.message_between(*arguments) if order else super().message_between(*arguments)
 
     @property
     def _by_messages(self) -> bool:

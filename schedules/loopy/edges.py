@@ -201,7 +201,7 @@ def table_view(
             Axis(name, variable.labels) if alike else Axis(f"port_{k}", range(variable.size))
         )
     own = logs[tuple(slice(len(axis.labels)) for axis in axes)]
-    own = own[(..., *[0] * (own.ndim - len(axes)))]
+    own = own.reshape(*own.shape[: len(axes)], -1)[..., 0]  # the rest only pad
     return dataset({"weight": labelled(np.exp(own), (), Axes(), axes)})
 
 

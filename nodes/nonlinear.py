@@ -59,6 +59,7 @@ class Nonlinear(Factor):
     runs_users_code = True
     port_axes: ClassVar[dict[str, Any]] = {"cov": ("out", "out")}
     additive = True
+    cov_port = "cov"
 
     def __init__(
         self,

@@ -55,7 +55,15 @@ def infer(
 
         return ChunkedPosterior(Chunks(graph, data, schedule, sizes, parameters, compiled))
     problem = Problem.read(graph, data, sizes, parameters, compiled=compiled)
-    return routing.posterior(problem, schedule)
+    found = routing.posterior(problem, schedule)
+    found.differentiate = _gradient
+    return found
+
+
+def _gradient(posterior: Posterior) -> Mapping[str, Any]:
+    from factorgraph.schedules.fitting.gradient import gradient
+
+    return gradient(posterior)
 
 
 def bind(

@@ -73,7 +73,7 @@ def leaves(tree: Tree, like: Tree = None) -> list[Any]:
 
 def named(tree: Tree, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Yield each leaf with its path: the fields, keys and indices that lead to it."""
-    form = _form(type(tree))
+    form = _FORMS.get(type(tree)) or _form(type(tree))
     if form == "leaf":
         yield path, tree
     elif form == "record":

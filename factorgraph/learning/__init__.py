@@ -10,18 +10,27 @@
     factor's expected log density as a list of `Quadratic`, `Scatter` and `Counts` terms.
 
 The fit pools the terms of all factors, so shared parameters and fixed entries need no care here.
-A node without these methods is fitted too, more slowly, by differentiating the evidence.
+A node needs neither method: `learners` then differentiates its log density within the same pass.
+Gaussian noise on a chain is learned through its `adjoints`, which hold where it is zero.
 """
 
 from factorgraph.learning.cells import Cells
 from factorgraph.learning.design import Design, second_moment
 from factorgraph.learning.residuals import Residuals
-from factorgraph.learning.surrogates import Counts, Pinned, Quadratic, Scatter, Surrogate
+from factorgraph.learning.surrogates import (
+    Counts,
+    Disturbance,
+    Pinned,
+    Quadratic,
+    Scatter,
+    Surrogate,
+)
 
 __all__ = [
     "Cells",
     "Counts",
     "Design",
+    "Disturbance",
     "Pinned",
     "Quadratic",
     "Residuals",

@@ -1,7 +1,8 @@
 """The cells into which a factor's statistics are summed: within one, its arrays are constant."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -78,6 +79,10 @@ class Cells:
     earlier
         The cells as they were when the statistics were taken, if the parameters have moved since:
         a fit moves means first, and then asks again for the `Scatter` about them.
+    plain
+        Whether the terms must be those of a plain EM step, and not of any that goes further.
+    kept
+        Room for what does not change within one fit.
     """
 
     grid: Grid
@@ -85,6 +90,8 @@ class Cells:
     numbers: Mapping[Coefficient, np.ndarray]
     positions: Mapping[Coefficient, np.ndarray]
     earlier: "Cells | None" = None
+    plain: bool = False
+    kept: dict[Any, Any] = field(default_factory=dict)
 
     def value(self, which: Coefficient) -> np.ndarray:
         """Return a coefficient's numbers, (cells, its shape)."""
@@ -92,7 +99,9 @@ class Cells:
 
     def entries(self, which: Coefficient) -> np.ndarray:
         """Return which entry of the parameters each of those numbers is, or `CONSTANT`."""
-        return self.grid.spread(which, self.positions[which])
+        if which not in self.kept:
+            self.kept[which] = self.grid.spread(which, self.positions[which])
+        return self.kept[which]
 
     def pooled(self, total: np.ndarray) -> np.ndarray:
         """Return the mean of a statistic over every occurrence in every cell."""

@@ -78,6 +78,15 @@ class Design:
                 if link.entries is not None
             ]
 
+    @classmethod
+    def of(cls, expression: Affine, cells: Cells, size: int, minus: Affine) -> "Design":
+        """Return a design for `quadratic` and `reached`, which one fit reuses if it is linear."""
+        known = cells.kept.get((expression, minus))
+        if known is None or not known.linear:
+            known = cells.kept[expression, minus] = cls(expression, cells, size, minus)
+        known._cells = cells
+        return known
+
     @property
     def learns(self) -> bool:
         """Whether the expression holds any parameter."""
@@ -89,7 +98,7 @@ class Design:
         """Return a `Quadratic` in `matrix`, of shapes (cells, ...), as one in the parameters."""
         if not self._places:
             return []
-        after, entries, before = self._blocks()
+        after, entries, before = self._blocks
         term = Quadratic(
             entries,
             after.mT @ gradient @ before.mT,
@@ -104,10 +113,11 @@ class Design:
         """Return the entries that can change ``rows @ matrix``, for `rows` (cells, k, size)."""
         if not self._places:
             return np.zeros(0, int)
-        after, entries, _ = self._blocks()
+        after, entries, _ = self._blocks
         felt = (abs(rows @ after) > 1e-9 * (abs(rows) @ abs(after))).any(-2)
         return np.where(felt[..., None], entries, CONSTANT)
 
+    @functools.cached_property
     def _blocks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return all the places as one, whose entries are block diagonal."""
         after, entries, before = zip(*self._places, strict=True)

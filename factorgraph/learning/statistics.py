@@ -1,19 +1,13 @@
-"""Expected statistics: what one occurrence of a factor adds, and their sums over some data."""
+"""Expected statistics, summed over some data."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from factorgraph.engine import linalg, tree
 from factorgraph.engine.tree import Array, Tree
-from factorgraph.expressions import Coefficient
-from factorgraph.factor import Factor
-from factorgraph.learning.cells import Grid
-from factorgraph.messages.gaussian import Gaussian, gaussian, stack
-from factorgraph.ports import port_values
-from factorgraph.template import Template
+from factorgraph.messages.gaussian import Gaussian
 
 #: The name of the source behind a posterior.
 POSTERIOR = "posterior"
@@ -30,8 +24,9 @@ class Sums(NamedTuple):
 class Statistics:
     """All that a fit needs of some data. Those of independent data add, and they pickle.
 
-    `sums` is keyed by each factor's position in `Template.factors`. `converged` is False if the
-    beliefs came from an iteration that ran out, and `noisy` is True if they rest on random draws.
+    `sums` is keyed by each factor's position in `Template.factors`, and so is `adjoints`, for the
+    occurrences that the disturbance smoother served. `converged` is False if the beliefs came from
+    an iteration that ran out, and `noisy` is True if they rest on random draws.
     """
 
     log_evidence: float
@@ -39,25 +34,17 @@ class Statistics:
     exact: bool
     converged: bool = True
     noisy: bool = False
+    adjoints: dict[int, Sums] = field(default_factory=dict)
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        sums = tree.apply(np.add, self.sums, other.sums)
-        flags = self.exact and other.exact, self.converged and other.converged
         return Statistics(
-            self.log_evidence + other.log_evidence, sums, *flags, self.noisy or other.noisy
+            self.log_evidence + other.log_evidence,
+            _added(self.sums, other.sums),
+            self.exact and other.exact,
+            self.converged and other.converged,
+            self.noisy or other.noisy,
+            _added(self.adjoints, other.adjoints),
         )
-
-
-def learners(template: Template) -> dict[int, Grid]:
-    """Return the cells of each factor that has parameters and statistics, by its position."""
-    return template.bound(
-        "learners",
-        lambda: {
-            i: Grid(factor)
-            for i, factor in enumerate(template.factors)
-            if factor.has.statistics and any(c.parameters for c in factor.coefficients)
-        },
-    )
 
 
 def rooted(mean: Array, cov: Array) -> Gaussian:
@@ -66,38 +53,5 @@ def rooted(mean: Array, cov: Array) -> Gaussian:
     return Gaussian.of(mean, {POSTERIOR: linalg.cholesky(cov, floor)})
 
 
-def weighted(
-    rule: Callable[..., Tree],
-    blank: Sums,
-    weight: Array,
-    regressors: Sequence[Any],
-    ports: Mapping[str, Any],
-) -> Sums:
-    """Return a `statistics` rule's result for each state, times its probability if there is one."""
-    total = rule(_regressors(regressors), **ports)
-    if weight is None:
-        return Sums(1.0, total)
-
-    def times(like: np.ndarray, value: Array) -> Array:
-        return weight.reshape(weight.shape + (1,) * like.ndim) * value
-
-    return Sums(weight, tree.apply(times, blank.total, total))
-
-
-def blank_sums(factor: Factor, grid: Grid) -> Sums:
-    """Return zeros in the shape of one occurrence's statistics, found by trying the rule."""
-
-    def atom(x: Any) -> Any:
-        if isinstance(x, Coefficient):
-            return x.values.array[(0,) * (x.values.array.ndim - len(x.shape))]
-        size = x.variable.size
-        return np.zeros((), int) if x.variable.kind == "discrete" else np.zeros(size)
-
-    regressors = _regressors([atom(x) for x in grid.regressors.values()])
-    with np.errstate(all="ignore"):
-        total = factor.rules.statistics(regressors, **port_values(factor, atom))
-    return Sums(np.zeros(()), tree.apply(lambda x: np.zeros(np.shape(x)), total))
-
-
-def _regressors(values: Sequence[Any]) -> Gaussian:
-    return stack([*map(gaussian, values), Gaussian.of(np.ones(1))])
+def _added(one: dict[int, Sums], other: dict[int, Sums]) -> dict[int, Sums]:
+    return one | other | {i: tree.apply(np.add, one[i], other[i]) for i in one.keys() & other}

@@ -57,6 +57,25 @@ class Scatter(NamedTuple):
     floor: np.ndarray | float = 0.0
 
 
+class Disturbance(NamedTuple):
+    """A `Scatter` by the sums of r r' and N, which hold where V is singular; see `adjoints`.
+
+    Attributes
+    ----------
+    entries, value, squares, information
+        (..., n, n). The gradient by V is half of `squares` less `information`.
+    count, floor
+        As for `Scatter`.
+    """
+
+    entries: np.ndarray
+    value: np.ndarray
+    squares: np.ndarray
+    information: np.ndarray
+    count: Array
+    floor: np.ndarray | float = 0.0
+
+
 class Counts(NamedTuple):
     """``sum(counts * log p)``, for the weights p in `entries`.
 
@@ -74,12 +93,9 @@ class Counts(NamedTuple):
 
 
 class Pinned(NamedTuple):
-    """Entries that the statistics cannot move, such as those of a relation without noise.
-
-    The fit differentiates the evidence itself to move them.
-    """
+    """Entries whose gradient the statistics do not give. The evidence is differenced for them."""
 
     entries: np.ndarray
 
 
-Surrogate = Quadratic | Scatter | Counts | Pinned
+Surrogate = Quadratic | Scatter | Disturbance | Counts | Pinned

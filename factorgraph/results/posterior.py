@@ -1,5 +1,6 @@
 """The result of inference, whatever the schedule."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -59,6 +60,8 @@ class Posterior(ABC):
     effective: PerProblem
     schedule: Any = None
     edits: Any = None
+    #: What works out `gradient`, where `factorgraph.infer` has supplied it.
+    differentiate: Any = None
     #: Whether its arrays are still to be computed, by Dask.
     lazy = False
 
@@ -72,6 +75,20 @@ class Posterior(ABC):
     @abstractmethod
     def log_evidence(self) -> PerProblem:
         """The log probability of the data: a float, or a DataArray over a batch."""
+
+    @functools.cached_property
+    def gradient(self) -> Mapping[str, Any]:
+        """The gradient of `log_evidence` by each parameter, summed over any batch.
+
+        Each is shaped and labelled as the parameter is. It takes one more pass over the data.
+        Under approximate beliefs it is that of the expected log density, with the beliefs held.
+        """
+        if self.differentiate is None:
+            raise ScheduleError(
+                "A gradient takes another pass over the data. Read it from what fg.infer returns "
+                "for data in memory."
+            )
+        return self.differentiate(self)
 
     @property
     def log_evidence_by_step(self) -> "xr.DataArray":

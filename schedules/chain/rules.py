@@ -13,7 +13,7 @@ from factorgraph.layout.sliced.messages import Forward, realigned, shape
 from factorgraph.layout.sliced.slices import Frontier
 from factorgraph.messages import discrete, mixture, sources
 from factorgraph.messages.discrete import Axes, Potential, Weights, align, others
-from factorgraph.messages.elimination import Update, condition
+from factorgraph.messages.elimination import Factors, Update, conditioned
 from factorgraph.messages.gaussian import Gaussian, Moments, Root, Rooted, retilted, stack
 from factorgraph.ports import log_weights
 from factorgraph.schedules.collapse import Capacity
@@ -118,6 +118,18 @@ def update(
     rivals: int = 0,
 ) -> Update:
     """Condition a clique on its residuals."""
+    return factored(readings, kept, queried, later, past, rivals)[0]
+
+
+def factored(
+    readings: Sequence[tuple[Gaussian, Reading]],
+    kept: Sequence[Gaussian],
+    queried: Sequence[Gaussian],
+    later: Moments | Rooted | None,
+    past: int,
+    rivals: int,
+) -> tuple[Update, Factors]:
+    """As `update`, and return its matrices too."""
     seen = values = None
     if any(each.seen is not None for _, each in readings):
         masks = [np.ones(x.size, bool) if each.seen is None else each.seen for x, each in readings]
@@ -126,7 +138,7 @@ def update(
         parts = [np.zeros(x.size) if each.value is None else each.value for x, each in readings]
         values = linalg.join(parts, -1)
     residual = stack([vector for vector, _ in readings])
-    return condition(residual, stack(kept), stack(queried), seen, later, past, rivals, values)
+    return conditioned(residual, stack(kept), stack(queried), seen, later, past, rivals, values)
 
 
 def log_table(factor: Factor, axes: Axes, members: int, ports: dict[str, Any]) -> Potential:

@@ -1,36 +1,24 @@
 """The E step along a chain: statistics are summed inside the backward pass, and never stored."""
 
 import functools
-from typing import Any
-
-import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.engine.linalg import spans
-from factorgraph.engine.program import Edge, Send
-from factorgraph.engine.tree import Spec
+from factorgraph.engine.program import Edge, Send, Step
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ImproperError
-from factorgraph.families import Arrays, Family, Naming, family_of
+from factorgraph.families import Arrays, family_of
 from factorgraph.layout.sliced import timeline
-from factorgraph.layout.sliced.families import SlotNaming
-from factorgraph.layout.sliced.grounding import Instance
-from factorgraph.layout.sliced.messages import Joint, shape
+from factorgraph.layout.sliced.messages import Joint
 from factorgraph.layout.sliced.slices import Query
-from factorgraph.learning.cells import Grid
-from factorgraph.learning.statistics import (
-    Statistics,
-    Sums,
-    blank_sums,
-    learners,
-    rooted,
-    weighted,
-)
+from factorgraph.learning.learners import learners
+from factorgraph.learning.statistics import Statistics, Sums, rooted
 from factorgraph.messages.gaussian import Gaussian
-from factorgraph.schedules.chain import backward
+from factorgraph.schedules.chain import backward, disturbances
 from factorgraph.schedules.chain.binding import ChainBinding
+from factorgraph.schedules.chain.tallies import Tally
 from factorgraph.schedules.collapse import Collapse
 
 
@@ -42,7 +30,10 @@ def bind(problem: Problem, collapse: Collapse, smoother: backward.Smoother) -> "
 
 
 class StatisticsBinding(ChainBinding):
-    """A forward pass, and a backward one that adds up each factor's statistics as it goes."""
+    """A forward pass, and a backward one that adds up each factor's statistics as it goes.
+
+    That is the disturbance smoother wherever it serves, and otherwise the smoother of the states.
+    """
 
     def __init__(
         self,
@@ -52,20 +43,31 @@ class StatisticsBinding(ChainBinding):
         line: timeline.Timeline,
     ) -> None:
         super().__init__(problem, line)
-        template = problem.template
-        self._grids = learners(template)
-        self._blanks = {i: blank_sums(template.factors[i], grid) for i, grid in self._grids.items()}
-        places = {template.factors[i]: i for i in self._grids}
-        self._tallies = [
-            _Tally(self, each, i, self._grids[i], self._blanks[i])
+        self._learners = learners(problem.template)
+        places = {learner.factor: i for i, learner in self._learners.items()}
+        learning = [
+            (each, self._learners[places[each.factor]])
             for each in self.grounding.instances
-            if (i := places.get(each.factor)) is not None and each.steps
+            if each.factor in places and each.steps
         ]
-        self._sizes = {dim: n for tally in self._tallies for dim, n in tally.sizes.items()}
-        self.plan(collapse, [tally.query for tally in self._tallies], None)
-        self.assemble(
-            self.sweep(lambda phase: self.forward(phase).sends) + self.smoothing(smoother)
-        )
+        hidden = [learner for each, learner in learning if each.reals]
+        adjoint = bool(hidden) and disturbances.serves(self.grounding)
+        adjoint = adjoint and all(learner.adjoint_atoms is not None for learner in hidden)
+        tallies = [Tally(self.port_inputs, x, by, adjoint and bool(x.reals)) for x, by in learning]
+        #: The tallies of each factor and kind of sums.
+        self._tallies: dict[tuple[int, bool], list[Tally]] = {}
+        for tally in tallies:
+            key = places[tally.instance.factor], tally.adjoint
+            self._tallies.setdefault(key, []).append(tally)
+        self._idle = self._learners.keys() - {i for i, _ in self._tallies}
+        self._sizes = {dim: n for tally in tallies for dim, n in tally.sizes.items()}
+        if adjoint:
+            self.plan(collapse, [], None)
+            back = self._disturbances(disturbances.DisturbancePass(self.context, tallies))
+        else:
+            self.plan(collapse, [*map(_query, tallies)], None)
+            back = self.smoothing(smoother)
+        self.assemble(self.sweep(lambda phase: self.forward(phase).sends) + back)
 
     def load(self, problem: Problem) -> Workspace:
         """Return a workspace that holds a problem's data and numbers, and sums of zero."""
@@ -81,83 +83,44 @@ class StatisticsBinding(ChainBinding):
                 f"There is no likelihood to maximise: nothing pins down {', '.join(sorted(names))} "
                 "along some direction of a flat prior. Give it a prior or more data."
             )
-        sums = {
-            i: tree.apply(lambda x, grid=grid: np.zeros(grid.shape + x.shape), self._blanks[i])
-            for i, grid in self._grids.items()
-        }
-        for tally in self._tallies:
-            tree.apply(tally.add, sums[tally.position], workspace[tally.edge])
-        return Statistics(float(evidence.sum()), sums, self.exact)
+        sums: dict[int, Sums] = {i: self._learners[i].empty() for i in self._idle}
+        adjoints: dict[int, Sums] = {}
+        for (i, adjoint), tallies in self._tallies.items():
+            if len(tallies) == 1 and tallies[0].whole:
+                found = workspace[tallies[0].edge]
+            else:
+                found = self._learners[i].empty(adjoint)
+                for tally in tallies:
+                    tree.apply(tally.add, found, workspace[tally.edge])
+            (adjoints if adjoint else sums)[i] = found
+        return Statistics(float(evidence.sum()), sums, self.exact, adjoints=adjoints)
+
+    def _disturbances(self, smoother: disturbances.DisturbancePass) -> list[Step]:
+        last, start = self.phases[-1], []
+        if last.after.reals:
+            start = [smoother.start(last.after)]
+            start += [backward.start(self.context, last)] if smoother.smooths else []
+        return [*map(self.at_end, start), *self.sweep(smoother.sends, reverse=True)]
 
 
-class _Tally:
-    """The edge that sums one instance's statistics, and where its entries lie among the cells.
+def _query(tally: Tally) -> Query:
+    each = tally.instance
+    return Query(str(each), each.reals, each.discretes, each.steps, functools.partial(_add, tally))
 
-    States that the data give, and the dimensions that loops run over, are positions along the edge.
-    """
 
-    def __init__(
-        self, binding: ChainBinding, instance: Instance, position: int, grid: Grid, blank: Sums
-    ) -> None:
-        self.position, self._instance, self._grid = position, instance, grid
-        self._port_inputs, self._blank, modes = binding.port_inputs, blank, instance.discretes
-        slots = [instance.options[ref][0].slot for ref in grid.discretes.values()]
-        self._known = {f"state of {slot}": slot for slot in slots if slot not in modes}
-        lengths = dict(zip(grid.dims, grid.shape, strict=False))
-        self.sizes = {dim: n for dim, n in lengths.items() if dim not in instance.member}
-        self.sizes |= {dim: slot.size for dim, slot in self._known.items()}
-        like = tree.apply(lambda x: Spec(shape(modes) + x.shape), blank)
-        view = _sums_family(SlotNaming(binding.grounding.template), modes)
-        self.edge = Edge(f"statistics of {instance}", like, tuple(self.sizes), fill=0.0, view=view)
-        axes = np.indices((*self.sizes.values(), *shape(modes)), sparse=True)
-        along: dict[Any, Any] = {**instance.member}
-        along |= dict(zip((*self.sizes, *modes), axes, strict=True))
-        along |= {slot: along[dim] for dim, slot in self._known.items()}
-        self._index = tuple(along[key] for key in (*grid.dims, *slots))
-        self.query = Query(str(instance), instance.reals, modes, instance.steps, self._sends)
-
-    def add(self, cells: np.ndarray, sums: np.ndarray) -> None:
-        """Add one array of the finished edge to the factor's cells."""
-        cells[self._index] += sums
-
-    def _sends(self, belief: Edge, _: Edge | None) -> list[Send]:
-        instance, factor = self._instance, self._instance.factor
-        sends, beliefs = [], {}
-        if instance.reals:
-            view = Arrays(lambda pair: family_of(belief).label(pair[0]))
-            rooted = Edge(f"posterior({instance})", view=view)
-            sends.append(wire("factor the covariance", _rooted, [belief], rooted))
-            for slot, chosen in spans({slot: slot.size for slot in instance.reals}).items():
-                beliefs[slot] = Derived(lambda pair, chosen=chosen: pair[1][chosen], rooted)
-        port_inputs, modes = self._port_inputs, instance.discretes
-        args = [
-            Derived(lambda joint: joint.weights and joint.weights.values, belief),
-            [
-                port_inputs.value(instance, modes, beliefs, x)
-                for x in self._grid.regressors.values()
-            ],
-            port_inputs.ports(instance, modes, beliefs),
-        ]
-        rule = functools.partial(weighted, factor.rules.statistics, self._blank)
-        cell = self.edge.at(
-            {dim: self._port_inputs.data(slot) for dim, slot in self._known.items()}
-        )
-        return [*sends, wire("expected statistics", rule, args, cell, add=True, source=factor)]
+def _add(tally: Tally, belief: Edge, _: Edge | None) -> list[Send]:
+    """Return the sends that add an instance's statistics under its joint belief."""
+    instance, sends, beliefs = tally.instance, [], {}
+    if instance.reals:
+        view = Arrays(lambda pair: family_of(belief).label(pair[0]))
+        rooted = Edge(f"posterior({instance})", view=view)
+        sends.append(wire("factor the covariance", _rooted, [belief], rooted))
+        for slot, chosen in spans({slot: slot.size for slot in instance.reals}).items():
+            beliefs[slot] = Derived(lambda pair, chosen=chosen: pair[1][chosen], rooted)
+    weight = Derived(lambda joint: joint.weights and joint.weights.values, belief)
+    return [*sends, tally.send(tally.learner.occurrence, [weight], beliefs)]
 
 
 def _rooted(joint: Joint) -> tuple[Joint, Gaussian]:
     assert joint.moments is not None
     return joint, rooted(joint.moments.mean, joint.moments.cov)
-
-
-def _sums_family(labels: Naming, modes: tuple[Any, ...]) -> Family:
-    def parts(sums: Sums) -> dict[str, Any]:
-        count, leaves = labels.array(sums.count, modes), tree.leaves(sums.total)
-        names = getattr(sums.total, "_fields", None) or [f"sum{i}" for i in range(len(leaves))]
-        found: dict[str, Any] = {"count": count}
-        for name, leaf in zip(names, leaves, strict=False):
-            own = [f"{name}_{i}" for i in range(np.ndim(leaf) - count.ndim)]
-            found[name] = ((*count.dims, *own), leaf)
-        return found
-
-    return Arrays(parts)

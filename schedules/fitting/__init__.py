@@ -1,6 +1,7 @@
-"""Point estimates of parameters, by expectation maximisation.
+"""Point estimates of parameters, their errors, and the gradient of the evidence.
 
 `expectation` gets each factor's statistics from a schedule, `sources` and `chunked` sum them over
-the data, and `likelihood` turns them into a step, through the `families` of terms. `ascent`
-accelerates those steps, and `fit` tries them from several starts.
+the data, and `terms` turns them into a gradient. `likelihood` gives that in a `chart` of the
+parameters, and `metric` gives the EM step. `ascent` climbs by both, `fit` tries it from several
+starts, and `uncertainty` measures the curvature at the top.
 """

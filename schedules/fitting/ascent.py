@@ -1,32 +1,33 @@
-"""Climbing the likelihood: EM steps, extrapolated by a quasi-Newton method where that gains more.
+"""Climbing the likelihood: a few EM steps, and then L-BFGS with EM's curvature as its first guess.
 
-The EM step is the gradient times an inverse curvature, so it serves as the preconditioner of
-L-BFGS (compare Jamshidian and Jennrich 1997). No other metric enters, so units do not matter.
+The EM step is the gradient times an inverse curvature (Jamshidian and Jennrich 1997). Working that
+out costs more than a gradient, so it is renewed only while the steps still gain much.
 """
 
-from collections import deque
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from factorgraph.schedules.fitting.likelihood import Likelihood, Point
+from factorgraph.schedules.fitting.metric import Metric
 
-#: The first steps are plain EM, which finds the scale of the data and picks the basin.
+#: Up to this many steps come first without extrapolation. They find the scale and pick the basin.
 PLAIN_STEPS = 4
 #: How many of the latest steps the extrapolation learns from.
-MEMORY = 20
-#: The most that extrapolation may add to the logarithm of a variance or a probability.
-REACH = 2.0
-#: An approximate E step need not gain, so the climb ends after this many without a new best.
-PATIENCE = 8
+MEMORY = 24
+#: The metric is renewed after a gain of this many nats, or after this many steps.
+RENEWING_GAIN, RENEWING_STEPS = 3.0, 12
+#: An approximate climb has stalled after this many steps without progress.
+PATIENCE = 15
 #: Differences below this share of the objective are round-off.
 ROUND_OFF = 1e-13
+#: A climb that round-off or quadrature stops this few nats short of the top has converged.
+NEGLIGIBLE = 1e-4
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """Where a climb ended. `point` is at `theta` if `evaluated`, and otherwise one step earlier."""
 
     theta: np.ndarray
@@ -34,115 +35,191 @@ class Outcome:
     evaluated: bool
     converged: bool
     history: list[float]
+    metric: Metric
 
 
-class _Secant(NamedTuple):
-    """Over one iteration: the move, and the fall in the gradient and in the EM step."""
+class Secants:
+    """The latest moves, and the falls in the gradient over them, in L-BFGS's compact form."""
 
-    move: np.ndarray
-    gradient: np.ndarray
-    step: np.ndarray
+    def __init__(self, size: int) -> None:
+        self._moves, self._falls = np.zeros((2, MEMORY, size))
+        #: The inverse of the upper triangle of ``moves @ falls.T``.
+        self._inverse = np.zeros((MEMORY, MEMORY))
+        self._bends, self.count = np.zeros(MEMORY), 0
+
+    def add(self, move: np.ndarray, fall: np.ndarray, bend: float) -> None:
+        """Add a pair whose product `bend` is positive, forgetting the oldest if need be."""
+        if self.count == MEMORY:
+            for array in (self._moves, self._falls, self._bends):
+                array[:-1] = array[1:]
+            self._inverse[:-1, :-1] = self._inverse[1:, 1:]
+            self.count -= 1
+        k = self.count
+        self._moves[k], self._falls[k], self._bends[k] = move, fall, bend
+        self._inverse[:k, k] = self._inverse[:k, :k] @ (self._moves[:k] @ fall) / -bend
+        self._inverse[k, :k], self._inverse[k, k], self.count = 0.0, 1 / bend, k + 1
+
+    def direction(self, gradient: np.ndarray, guess: Callable[..., np.ndarray]) -> np.ndarray:
+        """Return the quasi-Newton step, given a first guess at the inverse curvature."""
+        k = self.count
+        moves, falls, inverse = self._moves[:k], self._falls[:k], self._inverse[:k, :k]
+        shares = inverse @ (moves @ gradient)
+        step = guess(gradient - shares @ falls)
+        return step + (self._bends[:k] * shares - falls @ step) @ inverse @ moves
 
 
 class Ascent:
     """One climb from a starting point; the options are those of `factorgraph.fit`."""
 
     def __init__(self, likelihood: Likelihood, start: Point, tol: float, accelerate: bool) -> None:
-        self._likelihood, self._point = likelihood, start
-        self._tol, self._accelerate = tol, accelerate
-        self._secants: deque[_Secant] = deque(maxlen=MEMORY)
-        self._stride = self._damping = 1.0
+        self._likelihood, self._point, self._accelerate = likelihood, start, accelerate
+        # The evidence of particles is good only to a fraction of a nat.
+        rough = start.statistics.noisy and tol > 0
+        self._tol = max(tol, 0.1 * np.count_nonzero(start.bends)) if rough else tol
+        self._secants, self._stride, self._damping = Secants(len(start.theta)), 1.0, 1.0
+        #: What the last search that found nothing still expected to gain.
+        self._left, self._age = math.inf, 0
+        self._renew(plain=True)
 
+    @np.errstate(all="ignore")
     def run(self, iterations: int, report: Callable[[float], None]) -> Outcome:
         """Climb for at most so many iterations, reporting the log evidence after each."""
-        best, history, calm, idle = self._point, list[float](), 0, 0
+        best = first = self._point
+        history, calm, idle, least, gain = list[float](), 0, 0, math.inf, math.inf
         for done in range(iterations):
-            point = self._point
-            extrapolate = self._accelerate and done >= PLAIN_STEPS
-            direction = self._direction()
-            promise = max(point.gradient @ point.step, point.gradient @ direction)
-            calm = calm + 1 if promise < self._tol else 0
-            if calm == 2 or (calm and not point.step.any()):
-                return Outcome(point.theta, point, True, True, history)
+            point, exact = self._point, self._point.statistics.exact
+            textbook = not self._accelerate or (done < PLAIN_STEPS and not self._tol)
+            early = done < PLAIN_STEPS and (gain > RENEWING_GAIN or not point.statistics.adjoints)
+            plain, self._age = textbook or early, self._age + 1
+            if done and (plain or self._stale()):
+                self._renew(textbook)
+            step = self._guess(point.gradient)
+            direction = self._secants.direction(point.gradient, self._guess)
+            promise = max(point.gradient @ step, point.gradient @ direction)
+            calm = calm + 1 if promise < self._tol and not self._growing(step) else 0
+            if calm == 2 or (calm and promise < 1e-3 * self._tol):
+                return self._outcome(point, True, history)
             history.append(point.log_evidence)
-            if done == iterations - 1 and point.safe and point.exact and not extrapolate:
+            if done == iterations - 1 and plain and exact and self._metric.safe:
                 report(point.log_evidence)
-                return Outcome(point.proposal, point, False, False, history)
-            found = (self._extrapolated(direction) if extrapolate else None) or self._plain()
+                return Outcome(self._metric.proposal, point, False, False, history, self._metric)
+            found = (None if plain else self._extrapolated(direction)) or self._plain()
             if found is None:
-                # Nothing gains, which at a maximum means that round-off hides what is left.
-                hidden = point.gradient @ point.step < max(1e-4, 1e3 * self._noise)
-                return Outcome(best.theta, best, True, bool(hidden), history[:-1])
+                hidden = min(promise, self._left) < max(NEGLIGIBLE, 1e3 * self._noise)
+                return self._outcome(point if hidden else best, hidden, history[:-1])
+            gain = found.objective - point.objective
             self._advance(found)
             report(found.log_evidence)
-            idle = 0 if found.objective > best.objective + self._tol else idle + 1
-            best = found if found.exact or found.objective > best.objective else best
+            # Under approximate beliefs the gradient may vanish a little below the highest evidence.
+            near = best.objective - found.objective < 3 + (best.objective - first.objective) / 100
+            progress = found.objective > best.objective + NEGLIGIBLE or (near and promise < least)
+            idle, least = 0 if exact or progress else idle + 1, min(least, 0.8 * promise)
+            best = found if exact or found.objective > best.objective else best
             if idle >= PATIENCE and self._tol > 0:
-                return Outcome(best.theta, best, True, True, history)
-        return Outcome(best.theta, best, True, False, history)
+                settled = near and promise < NEGLIGIBLE
+                return self._outcome(found if settled else best, settled, history)
+        return self._outcome(best, False, history)
 
     @property
     def _noise(self) -> float:
         return ROUND_OFF * (1.0 + abs(self._point.objective))
 
-    def _direction(self) -> np.ndarray:
-        """Return the quasi-Newton step, by the two loops of L-BFGS."""
-        gradient, direction, shares = self._point.gradient, self._point.step, []
-        for move, fall, step in reversed(self._secants):
-            shares.append(move @ gradient / (move @ fall))
-            gradient, direction = gradient - shares[-1] * fall, direction - shares[-1] * step
-        direction = direction * self._damping
-        for (move, fall, _), share in zip(self._secants, reversed(shares), strict=True):
-            direction = direction + (share - fall @ direction / (move @ fall)) * move
-        return direction
+    def _outcome(self, point: Point, converged: bool, history: list[float]) -> Outcome:
+        return Outcome(point.theta, point, True, bool(converged), history, self._metric)
+
+    def _renew(self, plain: bool = False) -> None:
+        self._metric = Metric(self._likelihood, self._point, plain)
+        self._renewed, self._age = self._point, 0
+        self._likelihood.restrict(self._metric.floor)
+
+    def _stale(self) -> bool:
+        point, then = self._point, self._renewed
+        moved = abs(point.objective - then.objective) > RENEWING_GAIN or self._age > RENEWING_STEPS
+        return bool(moved or (point.held != then.held).any() or point.bends.any())
+
+    def _guess(self, gradient: np.ndarray) -> np.ndarray:
+        free = ~self._point.held
+        return self._metric(gradient * free) * (self._damping * free)
+
+    def _growing(self, step: np.ndarray) -> bool:
+        """Tell whether a variance is rising from so near zero that it promises nothing as yet."""
+        roots = self._likelihood.roots
+        return bool((step[roots] / self._point.position[roots] > 1e-2).any())
 
     def _extrapolated(self, direction: np.ndarray) -> Point | None:
-        point, likelihood = self._point, self._likelihood
-        if not self._secants and self._stride == 1:
-            return None
-        direction = direction * self._stride
-        for _ in range(3):
-            beyond = direction - point.step
-            change = point.step + np.where(
-                likelihood.logarithms, beyond.clip(-REACH, REACH), beyond
-            )
-            promise = point.gradient @ change
-            if promise <= 0:
-                break
-            least = point.objective + 1e-2 * promise - self._noise
-            if found := likelihood.at(likelihood.moved(point, change), least):
-                return found
-            direction, self._stride = direction / 3, 1.0
-        self._secants.clear()
-        return None
+        found = self._search(direction * self._stride * ~self._point.held, 5)
+        if found is None:
+            self._secants.count, self._stride = 0, 1.0
+        return found
 
     def _plain(self) -> Point | None:
-        """Return the EM step, shortened until it gains if it is not sure to."""
+        """Return the step to the metric's proposal, shortened until it gains."""
         point, likelihood = self._point, self._likelihood
-        # Differences give the gradient of the objective itself, even of an approximate one.
-        gains = point.exact or likelihood.differenced
-        tries = 30 if point.exact else 1 if point.safe else 12 if gains else 3
-        share = min(1.0, 2 * self._damping)
-        for left in reversed(range(tries)):
-            theta = point.proposal if share == 1 else likelihood.moved(point, share * point.step)
-            least = point.objective - self._noise if point.exact or left else -np.inf
-            if found := likelihood.at(theta, least):
-                self._damping = share if gains and not point.safe else 1.0
+        if self._renewed is not point:
+            self._renew()
+        metric, theta = self._metric, self._metric.proposal
+        position = likelihood.chart.position(theta, point.position)
+        if point.bends.any():
+            newton = point.position + metric(point.gradient)
+            position, theta = np.where(point.bends > 0, newton, position), None
+        if metric.safe and not point.statistics.exact:
+            return likelihood.at(position, theta)
+        found = self._search(position - point.position, 30, theta)
+        return found or self._search(metric(point.gradient), 30)
+
+    def _search(self, change: np.ndarray, tries: int, theta: Any = None) -> Point | None:
+        """Return the first point along a change that gains. `theta` may be that of its end."""
+        point, likelihood, share = self._point, self._likelihood, 1.0
+        for _ in range(tries):
+            position = point.position + share * change
+            position = position if theta is not None else likelihood.within(position)
+            promise = point.gradient @ (position - point.position)
+            if not promise > -self._noise:
+                share /= 4  # a bound has cut off the part of the change that gains
+                theta = None
+                continue
+            found, theta = likelihood.at(position, theta), None
+            if found is None and likelihood.learn_bounds():
+                continue
+            gain = -math.inf if found is None else self._gain(found, promise)
+            if (
+                found
+                and gain >= min(1e-4 * promise, 1.0) - self._noise
+                and not self._trapped(found)
+            ):
                 return found
-            if share * (point.gradient @ point.step) < self._noise:
+            self._left, self._stride = math.inf if found is None else promise, 1.0
+            if promise < self._noise:
                 break
-            share /= 2
+            top = promise / (2 * (promise - gain)) if gain < 0 else 0.7  # of a parabola
+            share *= max(top, 0.1) if found else 0.3
         return None
+
+    def _gain(self, found: Point, promise: float) -> float:
+        """Return the rise in the objective; for approximate beliefs, what its gradient implies."""
+        point = self._point
+        gain = found.objective - point.objective
+        if point.statistics.exact or point.statistics.noisy or abs(gain) > 1 + 0.1 * promise:
+            return gain
+        return (promise + found.gradient @ (found.position - point.position)) / 2
+
+    def _trapped(self, found: Point) -> bool:
+        """Tell whether a step lands on a bound where the gradient vanishes, as for x**2."""
+        lower, upper = self._likelihood.lower, self._likelihood.upper
+        bound = (found.position == lower) | (found.position == upper)
+        stuck = bound & ~found.held & (found.gradient == 0)
+        return bool(stuck.any() and (found.position != self._point.position)[stuck].any())
 
     def _advance(self, found: Point) -> None:
         point, self._point = self._point, found
-        secant = _Secant(
-            found.position - point.position,
-            point.gradient - found.gradient,
-            point.step - found.step,
-        )
-        curvature, slope = secant.move @ secant.gradient, secant.move @ point.gradient
-        if curvature > 1e-6 * abs(slope):
-            self._secants.append(secant)
+        if (found.held != point.held).any():
+            self._secants.count = 0
+            return
+        move, fall = found.position - point.position, point.gradient - found.gradient
+        bend, slope = move @ fall, move @ point.gradient
+        if bend > 1e-6 * abs(slope):
+            self._secants.add(move, fall, bend)
+            if not self._metric.safe:
+                self._damping = min(1.0, bend / (fall @ self._metric(fall)))
         # While the slope hardly eases, as on leaving a saddle, the steps are too short.
-        self._stride = min(2 * self._stride, 1e3) if curvature < 0.1 * slope else 1.0
+        self._stride = min(3 * self._stride, 1e6) if bend < 0.1 * slope else 1.0

@@ -10,7 +10,8 @@ from factorgraph.learning.statistics import Statistics
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.distributed.chunks import Chunks, Job, chunked
 from factorgraph.schedules.fitting import expectation
-from factorgraph.schedules.fitting.sources import Numbers, Sequences, Source
+from factorgraph.schedules.fitting.sources import Sequences, Source, count_observations
+from factorgraph.schedules.fitting.vector import Numbers
 
 #: How many chunks' statistics one task adds up. The order of the sum is fixed, and so its result.
 FAN_IN = 16
@@ -59,6 +60,17 @@ class ChunkedSequences(Source):
         """Return each sequence's sizes, with the number of problems in its batch."""
         found = [(chunks.problem.sizes, chunks.count) for chunks in self._chunks]
         return [*found, *(self._local.extents() if self._local else ())]
+
+    def observations(self) -> int:
+        """Return the number of steps or cases with a reading, which takes a pass over the data."""
+        import dask
+
+        tasks = [task for each in self._chunks for task in each.map(_count).to_delayed().flat]
+        return sum(dask.compute(*tasks)) + (self._local.observations() if self._local else 0)
+
+
+def _count(job: Job, blocks: Sequence[Any]) -> int:
+    return count_observations(job.problem(blocks))
 
 
 def _blocks(job: Job, blocks: Sequence[Any]) -> Sequence[Any]:

@@ -1,11 +1,12 @@
 """The E step: the expected statistics of one problem, from the best query that a schedule answers.
 
 A schedule that sums `statistics` itself is quickest. One that smooths and has `joints` is asked for
-one joint belief a factor. Any other gives only its evidence, which the fit then differentiates.
+one joint belief a factor. Any other gives only its evidence, which the fit then differences.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from factorgraph.learning.statistics import Statistics
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.fitting import joints
+from factorgraph.skeleton import shared
 
 
 def statistics(
@@ -29,12 +31,15 @@ def e_step(form: Problem, schedule: Schedule | None) -> Callable[[Problem], Stat
     """Return the function that gives the `statistics` of problems of the same form as `form`."""
     form.require_inputs()
     form.template.require_fixed_parameters("fg.fit")
-    how = routing.for_statistics(form, schedule).seeded()
-    summing = how.bind_statistics(form) if how.answers("statistics") else None
+    how = routing.for_statistics(shared(form), schedule).seeded()
+    twin: Any = shared if vars(type(how)).get("shares_bindings") else lambda problem: problem
+    summing = how.bind_statistics(twin(form)) if how.answers("statistics") else None
+    if summing is not None:
+        summing.runner.expect_many_runs()
 
     def solve(problem: Problem) -> Statistics:
         if summing is not None:
-            return summing.solve(problem, problem.compiled)
+            return summing.result(problem, summing.run(twin(problem), problem.compiled))
         posterior = how.bind(problem).solve(problem, problem.compiled)
         if how.smooths and how.answers("joints"):
             return joints.statistics(posterior)

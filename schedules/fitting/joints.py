@@ -8,10 +8,10 @@ import numpy as np
 from factorgraph.engine import linalg, tree
 from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
-from factorgraph.learning.cells import Grid, identity
-from factorgraph.learning.statistics import Statistics, Sums, blank_sums, learners, rooted, weighted
+from factorgraph.learning.cells import identity
+from factorgraph.learning.learners import Learner, learners
+from factorgraph.learning.statistics import Statistics, Sums, rooted
 from factorgraph.messages.discrete import align
-from factorgraph.ports import port_values
 from factorgraph.results.posterior import Posterior
 from factorgraph.variables import TIME, Ref
 
@@ -24,10 +24,10 @@ def statistics(posterior: Posterior) -> Statistics:
     """
     template, sums = posterior.problem.template, {}
     log_evidence = float(np.sum(posterior.log_evidence))
-    for i, grid in learners(template).items():
+    for i, learner in learners(template).items():
         factor = template.factors[i]
         if all(isinstance(at, int) for ref in factor.refs for at in ref.picks.values()):
-            sums[i] = _Occurrences(posterior, factor).sums(grid)
+            sums[i] = _Occurrences(posterior, factor).sums(learner)
     return Statistics(log_evidence, sums, posterior.exact)
 
 
@@ -35,7 +35,7 @@ class _Occurrences:
     """All of a factor's occurrences, along the batch, its dimensions and its hidden states."""
 
     def __init__(self, posterior: Posterior, factor: Factor) -> None:
-        self._problem, self._factor = posterior.problem, factor
+        self._problem = posterior.problem
         problem, sizes = self._problem, self._problem.axes.sizes
         refs = {identity(ref): ref for ref in factor.refs}
         hidden = {key: ref for key, ref in refs.items() if not problem.complete(ref.variable.name)}
@@ -70,13 +70,11 @@ class _Occurrences:
             whole = rooted(laid_out(belief.mean), laid_out(belief.cov))
             self._values |= {key: whole[at] for key, at in linalg.spans(reals).items()}
 
-    def sums(self, grid: Grid) -> Sums:
+    def sums(self, learner: Learner) -> Sums:
         """Return the statistics, summed into cells."""
-        factor, blank = self._factor, blank_sums(self._factor, grid)
-        regressors = [self._atom(ref) for ref in grid.regressors.values()]
-        rule = factor.rules.statistics
+        grid, blank = learner.grid, learner.blank
         with np.errstate(all="ignore"):
-            each = weighted(rule, blank, self._weight, regressors, port_values(factor, self._atom))
+            each = learner.occurrence(self._weight, [*map(self._atom, learner.atoms)])
         places = [self._index[dim] for dim in grid.dims] + [self._values[k] for k in grid.discretes]
         cell = np.broadcast_to(
             np.ravel_multi_index(places, grid.shape) if places else 0, self._weight.shape

@@ -1,21 +1,24 @@
-"""The log likelihood as a function of the parameters: its value, its gradient and the EM step."""
+"""The log likelihood as a function of the parameters: its value and its gradient."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from factorgraph.engine import linalg
 from factorgraph.errors import DataError, GraphError, ImproperError
-from factorgraph.learning import Cells, Counts, Pinned, Quadratic, Scatter
-from factorgraph.learning.statistics import Statistics, Sums, learners
+from factorgraph.learning.statistics import Statistics
+from factorgraph.schedules.fitting.chart import Chart
+from factorgraph.schedules.fitting.covariances import raised
 from factorgraph.schedules.fitting.differences import Differences
-from factorgraph.schedules.fitting.families import Covariances, LeastSquares, Probabilities, claimed
 from factorgraph.schedules.fitting.sources import Normaliser, Source
-from factorgraph.schedules.fitting.vector import Vector
+from factorgraph.schedules.fitting.terms import Gatherer, Terms, claimed, pooled
+from factorgraph.schedules.fitting.vector import Numbers, Vector
 
 #: What values of the parameters that the graph or the data rule out can raise.
 REFUSALS = (GraphError, DataError, ImproperError)
+#: Bounds are looked for on up to this many entries.
+MOST_TRIED = 64
 
 
 class Constraints(NamedTuple):
@@ -25,225 +28,238 @@ class Constraints(NamedTuple):
     diagonal: Any = None
     floor: Mapping[str, Any] | None = None
     ridge: Mapping[str, Any] | None = None
+    pseudocounts: Any = None
 
 
-@dataclass(frozen=True)
-class Point:
-    """A vector of parameters, and all that one E step tells of it.
+class Point(NamedTuple):
+    """A vector of parameters, and all that one pass over the data tells of it.
 
     Attributes
     ----------
+    w, numbers
+        The vector extended by all that is computed from it, and each coefficient's array.
     objective
-        The log evidence, less any ridge.
-    proposal
-        The vector after one M step; `safe` if that is sure not to lower an exact objective.
-    position, gradient, step
-        In the chart: the vector, the objective's gradient, and the way to `proposal`.
-    held
-        The variances that the M step holds at their floors.
-    starved
-        Whether some covariance rests on too few occurrences.
-    spread
-        How far a restart should move each mean and slope.
-    converged
-        False if the E step was an iteration that ran out.
-    biased
-        Whether the statistics have ceased to serve some entries that they moved at the start.
+        The log evidence, plus the log of any prior.
+    position, gradient
+        In the chart. The gradient is zero where the point is `held` by a bound that it pushes on.
+    expected
+        The count of each entry in the graph without data, if that must normalise it.
+    bends
+        The curvature along the coordinates whose gradient comes from differences; otherwise zero.
     """
 
     theta: np.ndarray
+    w: np.ndarray
+    numbers: Numbers
+    statistics: Statistics
+    terms: Terms
     log_evidence: float
     objective: float
-    exact: bool
-    proposal: np.ndarray
-    safe: bool
     position: np.ndarray
     gradient: np.ndarray
-    step: np.ndarray
     held: np.ndarray
-    starved: bool
-    spread: np.ndarray
-    converged: bool
-    biased: bool
-
-
-class _Terms(NamedTuple):
-    quadratics: list[Quadratic]
-    scatters: list[Scatter]
-    counts: list[Counts]
-    pinned: list[Pinned]
+    expected: np.ndarray | None
+    bends: np.ndarray
 
 
 class Likelihood:
-    """What a fit climbs. Making it takes the first E step, and so raises for bad data.
+    """What a fit climbs. Making it takes the first pass, and so raises for bad data.
 
     Attributes
     ----------
     first
         The starting point.
-    free
-        The entries that move.
-    logarithms
-        Those whose coordinate in the chart is a logarithm.
-    differenced
-        Whether some entries move by differences of the evidence.
+    ridge, pseudocounts, least
+        For each entry. `least` is as `CovarianceSteps` takes it.
+    lower, upper
+        The bounds of each coordinate, or of its size if it is a root.
     """
 
-    def __init__(
-        self, source: Source, constraints: Constraints, start: np.ndarray | None = None
-    ) -> None:
-        self._source, self.template = source, source.problem.template
+    @np.errstate(all="ignore")
+    def __init__(self, source: Source, constraints: Constraints) -> None:
+        self.source, self.template = source, source.problem.template
         self.vector = vector = Vector(source.problem)
-        off = vector.off_diagonal(constraints.diagonal)
-        start, size = np.where(off, 0.0, vector.start if start is None else start), len(off)
-        free = ~off & (vector.option(constraints.fixed, "fixed") == 0)
+        self.gather, off = Gatherer(vector), vector.off_diagonal(constraints.diagonal)
+        start = np.where(off, 0.0, vector.start)
         floor = vector.option(constraints.floor, "floor", np.nan)
-        self._ridge = vector.option(constraints.ridge, "ridge")
-        numbers = vector.numbers(start)
-        statistics = self._expect(start, numbers)
-        terms = self._terms(statistics.sums, numbers)
-        roles = [claimed(size, each) for each in terms]
-        self._check(floor, roles)
-        # Entries of nodes without statistics, or in two roles at once, have no closed form.
-        pinned = roles[3] | (np.sum(roles[:3], 0) > 1)
-        potentials = False
-        for i, factor in enumerate(self.template.factors):
-            if i not in statistics.sums:
-                own = claimed(size, [Pinned(vector.positions[c]) for c in factor.coefficients])
-                discrete = all(ref.variable.kind == "discrete" for ref in factor.refs)
-                potentials |= discrete and factor.child is None and bool((own & free).any())
-                pinned |= own
-        self._pinned = free & pinned
-        self._differences = Differences(
-            vector, start, self._pinned, self.objective, statistics.noisy
-        )
-        self.differenced = bool(self._differences.directions)
-        self._covariances = Covariances(terms.scatters, start, free & ~pinned, floor)
-        self.probabilities = Probabilities(terms.counts, start, free & ~pinned)
-        self._linear = (roles[0] & free & ~pinned) | self._covariances.free
-        self.free = self._linear | self.probabilities.free | (free & pinned)
-        self.logarithms = self._covariances.logarithms | self.probabilities.free
-        undirected = potentials or self.probabilities.undirected
-        self._normaliser = Normaliser(source) if undirected else None
-        self._check_floors(floor)
-        if ((lifted := self._covariances.lifted(start)) != start).any():
-            numbers = vector.numbers(lifted)
-            statistics = self._expect(lifted, numbers)
-        self.first = self._point(lifted, numbers, statistics)
+        self.ridge = vector.option(constraints.ridge, "ridge")
+        w, numbers, statistics = self._expect(start)
+        terms = self.gather(statistics, numbers)
+        free = ~off & (vector.option(constraints.fixed, "fixed") == 0)
+        self.chart = chart = Chart(vector, terms, start, free)
+        self.pseudocounts = self._pseudocounts(constraints.pseudocounts, terms)
+        self._check(floor, terms)
+        self._priors = bool(self.ridge.any() or self.pseudocounts.any())
+        self.least = np.where(np.isnan(floor), np.maximum(1e-100 * start, vector.lower), -floor)
+        self.roots = chart.covariances.pivots
+        self.lower = np.where(chart.linear, vector.lower, -np.inf)
+        self.upper = np.where(chart.linear, vector.upper, np.inf)
+        self.upper[self.roots] = np.sqrt(vector.upper[self.roots])
+        self.restrict(abs(self.least))
+        self.normaliser = Normaliser(source) if self._undirected() else None
+        self._differences = Differences(self.objective, statistics.noisy)
+        self._differenced = np.zeros(len(start), bool)
+        self._untried, lifted = np.flatnonzero(chart.linear & (start > 0)), start.copy()
+        for stack in chart.covariances.stacks if constraints.floor else ():
+            least = np.nan_to_num(floor[linalg.diagonal(stack.at)])
+            lifted[stack.at] = raised(start[stack.at], stack, least)
+        if (lifted != start).any():
+            w, numbers, statistics = self._expect(lifted)
+            terms = self.gather(statistics, numbers)
+        self.first = self._point(chart.position(lifted), lifted, w, numbers, statistics, terms)
 
-    def at(self, theta: np.ndarray, least: float = -np.inf) -> Point | None:
-        """Return the point at a vector; None if it is ruled out or scores below `least`."""
-        if not np.isfinite(theta).all():
-            return None
+    def restrict(self, floor: np.ndarray) -> None:
+        """Set the least variance at each pivot of a covariance."""
+        self.lower[self.roots] = np.sqrt(np.maximum(floor, self.vector.lower)[self.roots])
+
+    def learn_bounds(self) -> bool:
+        """Add, once, the bounds that the factors imply, as on a computed variance. Tell if any."""
+        entries, self._untried = self._untried, np.zeros(0, int)
+        before = np.concatenate([self.lower, self.upper])
+        for i in entries.tolist() if len(entries) <= MOST_TRIED else ():
+            self.lower[i], self.upper[i] = self.vector.limits(self.first.theta, i)
+        return bool((before != np.concatenate([self.lower, self.upper])).any())
+
+    def within(self, position: np.ndarray) -> np.ndarray:
+        """Return the nearest position that the bounds allow."""
+        signs = np.where(self.roots & (position < 0), -1.0, 1.0)
+        return signs * np.minimum(np.maximum(signs * position, self.lower), self.upper)
+
+    @np.errstate(all="ignore")
+    def at(self, position: np.ndarray, theta: np.ndarray | None = None) -> Point | None:
+        """Return the point at a position, whose vector may be known; None if it is ruled out."""
         try:
-            numbers = self.vector.numbers(theta)
-            statistics = self._expect(theta, numbers)
-            if self._normaliser is None and statistics.log_evidence - self.penalty(theta) < least:
-                return None
-            point = self._point(theta, numbers, statistics)
+            theta = self.vector.clipped(self.chart.theta(position) if theta is None else theta)
+            w, numbers, statistics = self._expect(theta)
+            terms = self.gather(statistics, numbers)
+            return self._point(position, theta, w, numbers, statistics, terms)
         except REFUSALS:
             return None
-        return point if point.objective >= least else None
 
+    @np.errstate(all="ignore")
     def log_evidence(self, theta: np.ndarray) -> float:
         """Return the log probability of the data at a vector."""
-        numbers = self.vector.numbers(theta)
-        found = self._expect(theta, numbers).log_evidence
-        return found - self._normaliser(numbers).log_evidence if self._normaliser else found
+        _, numbers, statistics = self._expect(theta)
+        alone = self.normaliser(numbers).log_evidence if self.normaliser else 0.0
+        return statistics.log_evidence - alone
 
-    def objective(self, theta: np.ndarray) -> float:
-        """Return the log evidence less any ridge; minus infinity where the vector is ruled out."""
+    def objective(self, position: np.ndarray) -> float:
+        """Return the objective alone; minus infinity where the position is ruled out."""
         try:
-            return self.log_evidence(theta) - self.penalty(theta)
+            theta = self.vector.clipped(self.chart.theta(position))
+            return self.log_evidence(theta) + self.log_prior(theta)
         except REFUSALS:
             return -np.inf
 
-    def penalty(self, theta: np.ndarray) -> float:
-        """Return what the ridge takes off the log evidence."""
-        return float(self._ridge * theta @ theta) / 2
+    def log_prior(self, theta: np.ndarray) -> float:
+        """Return what the ridge and the pseudocounts add to the log evidence."""
+        if not self._priors:
+            return 0.0
+        counted = self.pseudocounts > 0
+        logs = np.log(np.maximum(theta[counted], 1e-300))
+        return float(self.pseudocounts[counted] @ logs - self.ridge * theta @ theta / 2)
 
-    def moved(self, point: Point, change: np.ndarray) -> np.ndarray:
-        """Return the vector at a change in the chart."""
-        position = point.position + change
-        theta = np.where(self.free & ~self.probabilities.free, position, point.proposal)
-        theta = np.where(self._covariances.free, point.theta + change, theta)
-        with np.errstate(all="ignore"):
-            self._covariances.from_chart(position, theta)
-            self.probabilities.from_chart(position, theta)
-        return theta
+    def _expect(self, theta: np.ndarray) -> tuple[np.ndarray, Numbers, Statistics]:
+        w = self.vector.extended(theta)
+        numbers = self.vector.numbers(w)
+        return w, numbers, self.source.statistics(lambda: self.vector.values(theta), numbers)
 
-    def _expect(self, theta: np.ndarray, numbers: Mapping[Any, np.ndarray]) -> Statistics:
-        return self._source.statistics(lambda: self.vector.values(theta), numbers)
-
-    def _terms(self, sums: Mapping[int, Sums], numbers: Any, earlier: Any = None) -> _Terms:
-        kinds: dict[type, list[Any]] = {Quadratic: [], Scatter: [], Counts: [], Pinned: []}
-        for i, (count, total) in sums.items():
-            cells = Cells(learners(self.template)[i], count, numbers, self.vector.positions)
-            if earlier is not None:
-                cells = replace(cells, earlier=replace(cells, numbers=earlier))
-            for term in self.template.factors[i].rules.surrogates(total, cells):
-                kinds[type(term)].append(term)
-        return _Terms(*kinds.values())
-
-    @np.errstate(all="ignore")
-    def _point(self, theta: np.ndarray, numbers: Any, statistics: Statistics) -> Point:
-        covariances, probabilities = self._covariances, self.probabilities
-        terms, log_evidence = self._terms(statistics.sums, numbers), statistics.log_evidence
-        counts, expected = probabilities.counts(terms.counts), None
-        if self._normaliser is not None:
-            alone = self._normaliser(numbers)
-            log_evidence -= alone.log_evidence
-            every = {i: alone.sums.get(i, x) for i, x in statistics.sums.items()}
-            expected = probabilities.counts(self._terms(every, numbers).counts)
-        objective = log_evidence - self.penalty(theta)
-        means = LeastSquares(terms.quadratics, theta, self._linear, self._ridge)
-        proposal, scatters = theta + means.step(), terms.scatters
-        if covariances.free.any() and means.free.any():
-            scatters = self._terms(statistics.sums, self.vector.numbers(proposal), numbers).scatters
-        scoring = covariances.scoring(terms.scatters, theta)
-        scored = LeastSquares(scoring, theta, self._linear, self._ridge)
-        proposal, held = covariances.maximum(scatters, proposal + scored.step())
-        slope, change = self._differences.newton(theta, objective)
-        proposal = probabilities.maximum(counts, expected, proposal) + change
-        gradient = means.gradient + scored.gradient + slope
-        gradient += covariances.gradient(terms.scatters, theta)
-        gradient += probabilities.gradient(counts - (0.0 if expected is None else expected), theta)
-        position = self._chart(theta)
-        step = self._chart(proposal) - position
-        if not (np.isfinite(proposal).all() and np.isfinite(gradient).all()):
-            name = self.vector.name(int(np.argmin(np.isfinite(proposal + gradient))))
+    def _point(
+        self,
+        position: np.ndarray,
+        theta: np.ndarray,
+        w: np.ndarray,
+        numbers: Numbers,
+        statistics: Statistics,
+        terms: Terms,
+    ) -> Point:
+        log_evidence, by_entry, expected = statistics.log_evidence, terms.gradient(w), None
+        if self.normaliser is not None:
+            alone = self.normaliser(numbers)
+            others = self.gather(_beside(alone, statistics), numbers)
+            log_evidence, by_entry = (
+                log_evidence - alone.log_evidence,
+                by_entry - others.gradient(w),
+            )
+            counts = (pooled(len(w), *term[:2]) for term in others.counts)
+            expected = sum(counts, np.zeros(len(w)))[: len(theta)]
+        by_entry, objective = self.vector.pulled(w, by_entry), log_evidence + self.log_prior(theta)
+        if self._priors:
+            by_entry += np.where(self.pseudocounts > 0, self.pseudocounts / theta, 0.0)
+            by_entry -= self.ridge * theta
+        gradient, bends = self.chart.pull(position, by_entry), np.zeros(len(theta))
+        if self._pin(terms):
+            slopes, bends = self._differences(position, objective, self._differenced)
+            gradient = np.where(self._differenced, slopes, gradient)
+        if not np.isfinite(gradient @ gradient + objective) and not np.isfinite(gradient).all():
+            name = self.vector.name(int(np.argmin(np.isfinite(gradient))))
             raise DataError(
                 f"The statistics for {name} overflow. Start it nearer the data's scale."
             )
-        gradient[held & (abs(step) < 1e-3)] = 0.0  # it pushes against the floor
-        safe = all(term.bound for term in terms.quadratics)
-        safe &= not (scoring or self._normaliser or self.differenced)
-        return Point(
-            *(theta, log_evidence, objective, statistics.exact, proposal, safe),
-            *(position, gradient, step, held, covariances.starved(scatters), means.spread),
-            statistics.converged,
-            bool((claimed(len(theta), terms.pinned) & self.free & ~self._pinned).any()),
-        )
+        signs = np.where(self.roots & (position < 0), -1.0, 1.0)
+        size, push = signs * position, signs * gradient
+        low = size <= self.lower * np.where(self.roots, 1 + 1e-6, 1.0)
+        held = np.where(push > 0, size >= self.upper, low & (push < 0))
+        gradient[held] = 0.0
+        parts = log_evidence, objective, position, gradient, held, expected, bends
+        return Point(theta, w, numbers, statistics, terms, *parts)
 
-    def _chart(self, theta: np.ndarray) -> np.ndarray:
-        position = theta.copy()
-        self._covariances.to_chart(theta, position)
-        self.probabilities.to_chart(theta, position)
-        return np.where(self._pinned, theta, position)
+    def _pin(self, terms: Terms) -> bool:
+        """Tell whether any coordinate is differenced. One that has been stays so."""
+        vector = self.vector
+        pinned = [*terms.pinned, *(terms.singular() if vector.indirect.any() else ())]
+        if pinned:
+            mask = claimed(vector.size, pinned)
+            mask[: len(vector.start)] &= claimed(vector.size, terms.pinned)[: len(vector.start)]
+            self._differenced |= self.chart.widened(vector.behind(mask))
+        return bool(self._differenced.any())
 
-    def _check(self, floor: np.ndarray, roles: list[np.ndarray]) -> None:
+    def _undirected(self) -> bool:
+        """Tell whether some free entries are in potentials, which nothing normalises."""
+        vector = self.vector
+        for factor in (factor for factor in self.template.factors if factor.child is None):
+            if all(ref.variable.kind == "discrete" for ref in factor.refs):
+                read = np.zeros(vector.size + 1, bool)
+                for which in factor.coefficients:
+                    read[vector.positions[which]] = True
+                if (vector.behind(read[:-1]) & self.chart.free).any():
+                    return True
+        return False
+
+    def _pseudocounts(self, given: Any, terms: Terms) -> np.ndarray:
+        vector = self.vector
+        if given is None:
+            return np.zeros(len(vector.start))
+        named = given if isinstance(given, Mapping) else dict.fromkeys(vector.places, given)
+        found = vector.option(named, "pseudocounts")
+        stray = (found > 0) & ~claimed(vector.size, terms.counts)[: len(found)]
+        if isinstance(given, Mapping) and stray.any():
+            name = vector.name(int(np.argmax(stray)))
+            raise GraphError(f"pseudocounts= applies to probabilities, and {name} is none.")
+        return found * (self.chart.probabilities.free)
+
+    def _check(self, floor: np.ndarray, terms: Terms) -> None:
+        vector, chart, p = self.vector, self.chart, len(floor)
+        if np.isnan(floor).all() and not self.ridge.any():
+            return
+        noise, weights = (claimed(vector.size, x)[:p] for x in (terms.covariances, terms.counts))
         misplaced = {
-            "floor= applies to covariances": ~np.isnan(floor) & ~roles[1],
-            "ridge= applies to matrices and offsets": (self._ridge > 0) & (roles[1] | roles[2]),
+            "floor= applies to covariances": ~np.isnan(floor)
+            & ~(noise | chart.covariances.entries),
+            "ridge= applies to matrices and offsets": (self.ridge > 0) & (noise | weights),
         }
         for rule, wrong in misplaced.items():
             if wrong.any():
-                raise GraphError(f"{rule}, and {self.vector.name(int(np.argmax(wrong)))} is none.")
-
-    def _check_floors(self, floor: np.ndarray) -> None:
-        for name, at in self.vector.places.items():
-            if (self.free & (floor > 0))[at].any() and not self.logarithms[at].any():
+                raise GraphError(f"{rule}, and {vector.name(int(np.argmax(wrong)))} is none.")
+        for name, at in vector.places.items():
+            if (chart.free & (floor > 0))[at].any() and not chart.covariances.pivots[at].any():
                 raise GraphError(
                     f"floor= cannot hold {name!r}, since its fixed entries or other uses leave no "
                     "closed form. Fix whole blocks of it, or leave the floor out."
                 )
+
+
+def _beside(alone: Statistics, statistics: Statistics) -> Statistics:
+    """Return the statistics of the graph without data, for the factors that the data's have."""
+    sums = {i: each for i, each in alone.sums.items() if i in statistics.sums}
+    return Statistics(alone.log_evidence, sums, alone.exact)

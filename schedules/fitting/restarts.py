@@ -1,14 +1,26 @@
 """Other places to start from, and the signs that a climb has ended somewhere degenerate."""
 
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from factorgraph.engine import linalg
 from factorgraph.expressions import Coefficient
 from factorgraph.learning.cells import identity
-from factorgraph.learning.surrogates import CONSTANT
+from factorgraph.learning.learners import learners
+from factorgraph.options import generator
+from factorgraph.schedules.fitting.ascent import Outcome
 from factorgraph.schedules.fitting.likelihood import Likelihood, Point
+from factorgraph.schedules.fitting.metric import Metric
 from factorgraph.variables import Ref
+
+#: A covariance rests on too few occurrences if they are under this many times what it takes to
+#: fit them exactly.
+FEW = 2.0
+#: Its noise has shrunk if a variance is under this share of the widest of any state.
+NARROW = 1e-2
 
 
 def neutral(likelihood: Likelihood) -> Point:
@@ -16,30 +28,81 @@ def neutral(likelihood: Likelihood) -> Point:
 
     It is one EM step from the start with each state's arrays averaged, so that all are alike.
     """
-    first = likelihood.first
-    theta, movable = first.theta.copy(), np.append(likelihood.free, False)
+    first, chart = likelihood.first, likelihood.chart
+    theta, movable = (
+        first.theta.copy(),
+        _extended(likelihood, chart.free & ~chart.probabilities.free),
+    )
     for which, at in likelihood.vector.positions.items():
         states = tuple(range(len(which.values.dims), at.ndim - len(which.shape)))
-        if states and movable[at].all() and not likelihood.probabilities.free[at].any():
+        if states and movable[at].all():
             theta[at] = first.theta[at].mean(states, keepdims=True)
-    alike = likelihood.at(theta) or first
-    return likelihood.at(alike.proposal) or alike
+    alike = likelihood.at(chart.position(theta), theta) or first
+    theta = Metric(likelihood, alike, plain=True).proposal
+    return likelihood.at(chart.position(theta), theta) or alike
 
 
-def perturbed(likelihood: Likelihood, centre: Point, rng: np.random.Generator) -> Point | None:
-    """Return a random point about `centre`, at the distance over which one datum is uncertain."""
-    spread = np.where(likelihood.logarithms, 1.0, centre.spread)
-    return likelihood.at(likelihood.moved(centre, spread * rng.standard_normal(len(spread))))
+def perturbed(likelihood: Likelihood, seed: Any) -> Iterator[Point | None]:
+    """Yield random points about a `neutral` one, as far as one datum leaves each uncertain."""
+    chart, centre, rng = likelihood.chart, neutral(likelihood), generator(seed)
+    spread, roots = Metric(likelihood, centre).spread, likelihood.roots | chart.probabilities.free
+    while True:
+        noise, found = rng.standard_normal(len(spread)), None
+        for share in (1.0, 0.3, 0.1):
+            change = np.where(
+                roots, centre.position * np.expm1(share * noise / 2), share * spread * noise
+            )
+            if found := likelihood.at(likelihood.within(centre.position + change)):
+                break
+        yield found
 
 
-def degenerate(likelihood: Likelihood, point: Point, hidden: set[str]) -> bool:
+def floored(likelihood: Likelihood, outcome: Outcome) -> np.ndarray:
+    """Return which variances a climb has left at a floor."""
+    floor, pivots = outcome.metric.floor, likelihood.chart.position(outcome.theta)
+    return likelihood.roots & (pivots**2 <= 1.001 * floor) & (floor > likelihood.vector.lower)
+
+
+def collapsed(likelihood: Likelihood, outcome: Outcome) -> bool:
+    """Tell whether a hidden state's noise has shrunk onto a few points that its mean can fit.
+
+    Such a spike has any evidence that its floor allows, or that chance does.
+    """
+    vector, roots = likelihood.vector, _extended(likelihood, likelihood.roots)
+    theta, counts = outcome.theta, outcome.metric.counts
+    complete = likelihood.source.problem.complete
+    for i, learner in learners(likelihood.template).items():
+        cov = learner.factor.ports.get(learner.factor.cov_port or "")
+        if i not in outcome.point.statistics.sums or not isinstance(cov, Coefficient):
+            continue
+        at = vector.positions[cov]
+        at = linalg.diagonal(at) if len(cov.shape) == 2 else at
+        pivots = at[roots[at]]
+        if pivots.size and not all(complete(ref.variable.name) for ref in cov.selectors):
+            slopes = sum(ref.variable.size for ref in learner.grid.regressors.values()) + 1
+            few = counts[pivots] < FEW * (slopes + (cov.shape[-1] if len(cov.shape) == 2 else 1))
+            variances = likelihood.chart.position(theta)[pivots] ** 2
+            small = floored(likelihood, outcome)[pivots] | (variances < NARROW * variances.max())
+            if (few & small).any():
+                return True
+    return False
+
+
+def degenerate(likelihood: Likelihood, outcome: Outcome) -> bool:
     """Tell whether a climb has ended where EM cannot leave, though it need be no maximum."""
-    return _lost_state(likelihood, point, hidden) or _lost_component(likelihood, point, hidden)
+    problem, point = likelihood.source.problem, outcome.point
+    hidden = {name for name in problem.template.variables if not problem.complete(name)}
+    return _lost_state(likelihood, outcome, hidden) or _lost_component(likelihood, point, hidden)
+
+
+def _extended(likelihood: Likelihood, chosen: np.ndarray) -> np.ndarray:
+    """Return a mask of the parameters' entries as one that any position can index."""
+    return np.append(chosen, np.zeros(likelihood.vector.size + 1 - len(chosen), bool))
 
 
 def _lost_component(likelihood: Likelihood, point: Point, hidden: set[str]) -> bool:
     """Tell whether the free slopes on a hidden real ignore a component, or treat two alike."""
-    movable = np.append(likelihood.free, False)
+    movable = _extended(likelihood, likelihood.chart.free)
     for factor in likelihood.template.factors:
         terms = (term for port in factor.ports.values() for term in port.terms)
         for operations, source in terms:
@@ -55,22 +118,23 @@ def _lost_component(likelihood: Likelihood, point: Point, hidden: set[str]) -> b
     return False
 
 
-def _lost_state(likelihood: Likelihood, point: Point, hidden: set[str]) -> bool:
+def _lost_state(likelihood: Likelihood, outcome: Outcome, hidden: set[str]) -> bool:
     """Tell whether a hidden discrete state is without data, or two have ended up alike."""
     alike: dict[str, np.ndarray] = {}
     for factor in likelihood.template.factors:
         child = factor.defines.variable.name if factor.defines is not None else None
         for which in factor.coefficients:
-            at = likelihood.vector.positions[which]
-            values = np.where(at == CONSTANT, which.values.array, point.theta[at])
+            values = outcome.point.numbers.get(which, which.values.array)
             selectors = {identity(ref): (i, ref.variable) for i, ref in enumerate(which.selectors)}
             for i, variable in selectors.values():
                 if variable.name in hidden and variable.name != child:
                     rows = np.moveaxis(values, len(which.values.dims) + i, 0)
                     alike[variable.name] = alike.get(variable.name, True) & _alike_pairs(rows)
-    return bool(alike) and (point.starved or any(same.any() for same in alike.values()))
+    stacks, counts = likelihood.chart.covariances.stacks, outcome.metric.counts
+    starved = (loose & (counts[at] < at.shape[-1] + 1) for at, loose, _ in stacks)
+    return bool(alike) and any(each.any() for each in (*alike.values(), *starved))
 
 
 def _alike_pairs(rows: np.ndarray) -> np.ndarray:
     pairs = itertools.combinations(rows, 2)
-    return np.array([np.allclose(a, b, 1e-4, 0.0) for a, b in pairs], bool)
+    return np.array([(abs(a - b) <= 1e-4 * abs(b)).all() for a, b in pairs], bool)

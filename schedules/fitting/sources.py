@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.data.problem import Problem
+from factorgraph.data.problem import Problem, missing
 from factorgraph.engine import tree
 from factorgraph.errors import DataError, GraphError
-from factorgraph.expressions import Coefficient
 from factorgraph.graph import Graph
 from factorgraph.learning.statistics import Statistics
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.fitting import expectation
-
-Numbers = Mapping[Coefficient, np.ndarray]
+from factorgraph.schedules.fitting.vector import Numbers
+from factorgraph.variables import TIME
 
 
 class Source(ABC):
@@ -46,6 +45,10 @@ class Source(ABC):
     @abstractmethod
     def extents(self) -> list[tuple[Mapping[str, int], int]]:
         """Return each part's `Problem.sizes`, with the number of problems in its batch."""
+
+    @abstractmethod
+    def observations(self) -> int:
+        """Return the sum of the parts' `count_observations`."""
 
 
 class Sequences(Source):
@@ -94,6 +97,10 @@ class Sequences(Source):
         """Return each sequence's sizes, with the number of problems in its batch."""
         return [(problem.sizes, math.prod(problem.batch_shape)) for problem in self._problems]
 
+    def observations(self) -> int:
+        """Return the number of steps or cases with a reading."""
+        return sum(map(count_observations, self._problems))
+
     def _require_one_order(self) -> None:
         """Statistics add by position, so the axes that arrays run along must agree."""
         first = self.problem.axes.coords
@@ -105,6 +112,28 @@ class Sequences(Source):
                             f"Sequences 0 and {i} order their labels along {dim!r} differently, "
                             f"and {which} runs along it. Reindex them to one order."
                         )
+
+
+def count_observations(problem: Problem) -> int:
+    """Return how many steps or cases have a reading, other than the first that only lags read.
+
+    Where readings run along different dimensions, it is the count of the most numerous.
+    """
+    template, sizes, seen = problem.template, problem.axes.sizes, dict[Any, np.ndarray]()
+    for name, values in problem.values.items():
+        variable, own = template.variables[name], problem.observed[name].batch
+        if variable.kind == "input" or not template.refs[name]:
+            continue
+        rows = ~missing(values) if variable.kind == "discrete" else ~missing(values).all(-1)
+        rows = np.expand_dims(rows, [i for i, dim in enumerate(problem.batch) if dim not in own])
+        defining = (f for f in template.factors if f.defines and f.defines.variable is variable)
+        start = min((max(ref.delay for ref in f.refs) for f in defining), default=0)
+        if start and TIME in variable.over:
+            later = len(variable.over) - 1 - variable.over.index(TIME)
+            rows = rows & (np.arange(sizes[TIME]) >= start).reshape(-1, *(1,) * later)
+        seen[variable.over] = seen.get(variable.over, False) | rows
+    shapes = {over: (*problem.batch_shape, *(sizes[dim] for dim in over)) for over in seen}
+    return max((int(np.broadcast_to(seen[k], shapes[k]).sum()) for k in seen), default=0)
 
 
 class Normaliser:

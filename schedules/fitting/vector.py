@@ -1,53 +1,155 @@
-"""Every entry of every parameter, end to end in one vector, and what the user holds fixed."""
+"""Every entry of every parameter, end to end in one vector, and all that is computed from it."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from factorgraph.coefficients import Values
 from factorgraph.data.problem import Problem
 from factorgraph.errors import GraphError, UnknownNameError
-from factorgraph.expressions import Choices, Coefficient, Parameter
+from factorgraph.expressions import Coefficient, Parameter, ParameterTape
 from factorgraph.indexes.matching import Labelled, relabelled
 from factorgraph.learning.surrogates import CONSTANT
 
+Numbers = Mapping[Coefficient, np.ndarray]
+
+
+class Slopes(NamedTuple):
+    """The derivatives (computed, parameters) of some `computed` entries of an extended vector."""
+
+    size: int
+    computed: np.ndarray
+    matrix: np.ndarray
+
+    def behind(self, chosen: np.ndarray) -> np.ndarray:
+        """Return which entries of the parameters are among the chosen, or move some that are."""
+        return chosen[: self.matrix.shape[1]] | self.matrix[chosen[self.computed]].any(0)
+
 
 class Vector:
-    """The layout of a problem's parameters in a vector.
+    """The layout of a problem's parameters in a vector, theta.
+
+    The `extended` vector w starts with theta, and goes on with whatever is computed from it.
 
     Attributes
     ----------
-    start
-        The values that the problem gives them.
+    start, lower, upper
+        The values that the problem gives the parameters, and their bounds.
+    indirect
+        Which entries some computation reads.
     positions
-        For each coefficient, laid out as `Problem.number` is: each number's place, or `CONSTANT`.
+        For each coefficient, laid out as `Problem.number` is: its places in w, or `CONSTANT`.
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._parameters = problem, problem.template.parameters
-        ends = np.cumsum([0, *(each.value.size for each in self._parameters.values())])
-        self.places = {
-            name: np.arange(ends[i], ends[i + 1]).reshape(each.value.shape)
-            for i, (name, each) in enumerate(self._parameters.items())
-        }
-        factors = problem.template.all_factors
-        self.positions = {c: self._positions(c) for factor in factors for c in factor.coefficients}
+        self._problem, self.template = problem, problem.template
+        self._parameters, factors = self.template.parameters, self.template.all_factors
+        self._tape = tape = ParameterTape.of(self.template)
+        self.places, self.size, self.indirect = tape.places, tape.size, tape.indirect
+        self.pulled, self.extended = tape.backward, tape.forward
         self._parametric = [(f, c) for f in factors for c in f.coefficients if c.parameters]
-        self.start = np.zeros(ends[-1])
-        for _, which in self._parametric:
-            own = self.positions[which] != CONSTANT
-            self.start[self.positions[which][own]] = problem.number(which)[own]
+        self.positions = _Positions({c: self._positions(c) for _, c in self._parametric})
+        self.start = tape.vector({name: self._given(name) for name in problem.parameters})
+        self.lower, self.upper = (
+            np.concatenate([[], *(getattr(x, side).ravel() for x in self._parameters.values())])
+            for side in ("lower", "upper")
+        )
+        self._mixed = {c: at == CONSTANT for c, at in self.positions.items() if at.min() < 0}
+        self._whole = [
+            (which, functools.partial(factor.clean, name))
+            for factor, which in self._parametric
+            for name, port in factor.ports.items()
+            if port is which
+        ]
 
-    def numbers(self, theta: np.ndarray) -> dict[Coefficient, np.ndarray]:
-        """Return `Problem.numbers` at a vector; `GraphError` if a factor does not allow it."""
-        found = dict(self._problem.numbers)
-        for factor, which in self._parametric:
-            at = self.positions[which]
-            array = np.where(at == CONSTANT, self._problem.number(which), theta[at])
-            found[which] = factor.cleaned(which, Values(array, which.values.dims)).array
+    def arrays(self, w: np.ndarray) -> dict[Coefficient, np.ndarray]:
+        """Return `Problem.numbers` at an extended vector, unchecked."""
+        found = {
+            **self._problem.numbers,
+            **{c: np.asarray(w[at]) for c, at in self.positions.items()},
+        }
+        for which, constant in self._mixed.items():
+            found[which] = np.where(constant, self._problem.number(which), found[which])
         return found
+
+    def numbers(self, w: np.ndarray) -> dict[Coefficient, np.ndarray]:
+        """As `arrays`, but raise `GraphError` if a factor does not allow them."""
+        found = self.arrays(w)
+        for which, clean in self._whole:
+            found[which] = clean(found[which])
+        return found
+
+    def allows(self, theta: np.ndarray) -> bool:
+        """Tell whether every coefficient is defined at a vector, and its factor takes it."""
+        try:
+            self.numbers(self.extended(theta))
+        except GraphError:
+            return False
+        return True
+
+    def clipped(self, theta: np.ndarray) -> np.ndarray:
+        """Return a vector without what round-off has put beyond a bound; raise if there is more."""
+        found = np.minimum(np.maximum(theta, self.lower), self.upper)
+        if not (abs(found - theta) <= 1e-12 * abs(theta)).all():
+            raise GraphError("A parameter is not finite, or lies outside its bounds.")
+        return found
+
+    def behind(self, chosen: np.ndarray) -> np.ndarray:
+        """Return which entries of theta are among some of w, or may move them."""
+        p = len(self.start)
+        return chosen[:p] | (self.indirect & chosen[p:].any())
+
+    def slopes(self, w: np.ndarray, terms: Sequence[Any]) -> Slopes:
+        """Return rough derivatives of the computed entries in some terms, for their curvature."""
+        p, read = len(self.start), np.zeros(self.size + 1, bool)
+        for term in terms if self._tape.steps else ():
+            read[term.entries] = True
+        computed = p + np.flatnonzero(read[p:-1])
+        matrix = np.zeros((len(computed), p))
+        for i in np.flatnonzero(self.indirect).tolist() if len(computed) else ():
+            h = 1e-7 * max(abs(w[i]), 1e-3 * abs(self.start[i])) or 1e-7
+            for step in (h, -h):
+                with contextlib.suppress(GraphError):
+                    moved = self.extended(w[:p] + step * (np.arange(p) == i))
+                    matrix[:, i] = (moved[computed] - w[computed]) / step
+                    break
+        return Slopes(self.size, computed, matrix)
+
+    def limits(self, theta: np.ndarray, entry: int) -> tuple[float, float]:
+        """Return an entry's bounds, with 0 or 1 where a factor refuses the values just beyond."""
+
+        def edge(inside: float, outside: float) -> bool:
+            allowed = [self.allows(_with(theta, entry, x)) for x in (inside, outside)]
+            return allowed == [True, False]
+
+        x, lower, upper = theta[entry], self.lower[entry], self.upper[entry]
+        if lower < 0 < x and edge(1e-3 * x, -1e-3 * x):
+            lower = 0.0
+        return lower, 1.0 if lower == 0 < x < 1 < upper and edge(0.999, 1.001) else upper
+
+    def constrained(self, theta: np.ndarray, known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the places of the parameters that must stay "symmetric", or keep rows of "shares".
+
+        Their factors say so by refusing other values. Those with entries that are `known` are left.
+        """
+        checked = self.indirect.copy()
+        for which, _ in self._whole:
+            at = self.positions[which]
+            checked[at[(at >= 0) & (at < len(theta))]] = True
+        for at in self.places.values():
+            if at.size < 2 or not checked[at].all() or known[at].any():
+                continue
+            value, moved = theta[at], theta.copy()
+            if at.ndim > 1 and at.shape[-1] == at.shape[-2] > 1 and (value == value.mT).all():
+                moved[at] = value * 1.001 + 1e-3 * np.tri(at.shape[-1], k=-1) * abs(value).max()
+                if not self.allows(moved) and self.allows(_with(theta, at, 0.999 * value)):
+                    yield "symmetric", at
+                    continue
+            shares = value.min() >= 0 and (abs(value.sum(-1) - 1) < 1e-6).all()
+            if shares and not self.allows(_with(theta, at, 0.999 * value)):
+                yield "shares", at
 
     def values(self, theta: np.ndarray) -> dict[str, Any]:
         """Return a vector by parameter, each labelled as its initial value is."""
@@ -96,7 +198,9 @@ class Vector:
     def _as_read(self, name: str) -> np.ndarray:
         """Return a parameter's places, in the order in which a factor reads its values."""
         parameter = self._parameters[name]
-        which = next(c for _, c in self._parametric if parameter in c.parameters)
+        which = next((c for _, c in self._parametric if parameter in c.parts), None)
+        if which is None:
+            return self.places[name]
         twin = which.like(relabelled(self.places[name], parameter.value))
         return twin.read(which.values.dims).array.astype(int)
 
@@ -114,23 +218,38 @@ class Vector:
                 raise UnknownNameError("parameter", name, self.places, f" for {what}=")
         return found
 
+    def _given(self, name: str) -> np.ndarray:
+        own, value = self._parameters[name], self._problem.parameters[name]
+        if type(value) is not np.ndarray:
+            value = (
+                self.template.laid_out(name, value, repr(own))
+                if Labelled.of(own.value).bare
+                else value
+            )
+        found = own.laid_out(value, self.template.dims)
+        if found.shape != own.value.shape:
+            raise GraphError(
+                f"{own} has shape {own.value.shape} in the graph, and {found.shape} in this call. "
+                "To fit or differentiate it, give it that length in the graph."
+            )
+        return found
+
     def _positions(self, which: Coefficient) -> np.ndarray:
-        values = which.values
-        if not which.parameters:
-            return np.broadcast_to(CONSTANT, values.array.shape)
-
-        def places(part: Any) -> Any:
-            if isinstance(part, Parameter):
-                return relabelled(self.places[part.name], part.value)
-            like = Labelled.of(part)
-            return replace(like, array=np.full(like.array.shape, CONSTANT))
-
-        source = which.source
-        twin = Choices(map(places, source)) if isinstance(source, Choices) else places(source)
-        array = which.like(twin).read(values.dims).array.astype(int)
+        values, array = which.values, self._tape.positions(which)
         for axis, dim in enumerate(values.dims):
             if dim in values.coords and dim in self._problem.axes.coords:
                 order = values.coords[dim].get_indexer(self._problem.axes.coords[dim])
                 # Times that were placed on steps keep their order, but may differ by jitter.
                 array = array.take(order, axis) if order.min() >= 0 else array
         return array
+
+
+class _Positions(dict[Coefficient, np.ndarray]):
+    def __missing__(self, which: Coefficient) -> np.ndarray:
+        return np.broadcast_to(CONSTANT, which.values.array.shape)
+
+
+def _with(theta: np.ndarray, at: Any, values: Any) -> np.ndarray:
+    found = theta.copy()
+    found[at] = values
+    return found

@@ -1,0 +1,113 @@
+"""The curvature that the statistics at one point suggest, and the step to their maximum.
+
+With all variables known it is the true curvature, or near it. The more is hidden, the more it
+overstates, which is why EM steps are short. No other metric enters a fit, so units do not matter.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from factorgraph.learning import Disturbance
+from factorgraph.learning.surrogates import CONSTANT
+from factorgraph.schedules.fitting.covariances import CovarianceSteps
+from factorgraph.schedules.fitting.least_squares import LeastSquares
+from factorgraph.schedules.fitting.probabilities import ProbabilitySteps
+from factorgraph.schedules.fitting.terms import Terms, pooled, scoring
+
+if TYPE_CHECKING:
+    from factorgraph.schedules.fitting.likelihood import Likelihood, Point
+
+
+class Metric:
+    """What the terms at a point say about where to go. `plain` asks for the textbook EM step.
+
+    Attributes
+    ----------
+    proposal
+        The vector after the step, which is `safe` if it is sure not to lower an exact objective.
+    floor
+        The least variance at each pivot of a covariance.
+    counts
+        The occurrences behind each entry of one.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, likelihood: "Likelihood", point: "Point", plain: bool = False) -> None:
+        chart, vector, theta, p = likelihood.chart, likelihood.vector, point.theta, len(point.theta)
+        terms = point.terms
+        if plain and point.statistics.adjoints:
+            terms = likelihood.gather(point.statistics, point.numbers, plain=True)
+        owned = np.zeros(vector.size + 1, bool)
+        owned[:p] = chart.covariances.entries | (~chart.linear & chart.probabilities.free)
+        own, rest = _split(terms, owned)
+        scored = [scoring(x, point.w, x.entries) for x in (*rest.covariances, *rest.counts)]
+        quadratics, self._bends = [*terms.quadratics, *scored], point.bends
+        movable = chart.linear & ~point.held & (self._bends == 0)
+        slopes = vector.slopes(point.w, quadratics)
+        self._means = LeastSquares(quadratics, slopes, movable, likelihood.ridge)
+        change, other = self._means.step(point.gradient), np.zeros(p)
+        # A closed form has the last word only on entries that nothing else reads.
+        shared = owned[:p] & (self._means.curvature > 0)
+        if shared.any():
+            other = shared * vector.pulled(point.w, rest.gradient(point.w))
+        self.proposal = np.clip(theta + change, vector.lower, vector.upper)
+        self.safe = all(term.bound for term in quadratics) and not (
+            shared.any()
+            or len(slopes.computed)
+            or self._bends.any()
+            or point.expected is not None
+            or (self.proposal != theta + change).any()
+            or any(isinstance(term, Disturbance) for term in own.covariances)
+        )
+        scatters = own.covariances
+        if (
+            scatters
+            and change.any()
+            and (plain or point.statistics.sums)
+            and not vector.indirect.any()
+        ):
+            moved = vector.arrays(vector.extended(self.proposal))
+            after = likelihood.gather(point.statistics, moved, point.numbers, plain)
+            scatters = _split(after, owned)[0].covariances
+        extra = other, self._means.curvature
+        steps = CovarianceSteps(
+            chart.covariances, scatters, point.position, *extra, likelihood.least
+        )
+        self._families: list[Any] = [steps]
+        if len(chart.probabilities.at):
+            counts = sum((pooled(p, *x[:2]) for x in own.counts), likelihood.pseudocounts)
+            weights = ProbabilitySteps(chart.probabilities, theta, counts, point.expected, *extra)
+            self._families.append(weights)
+        for family in self._families:
+            family.maximum(self.proposal)
+        self.floor, self.counts = steps.floor, steps.counts
+        self.proposal = np.clip(self.proposal, vector.lower, vector.upper)
+
+    @property
+    def spread(self) -> np.ndarray:
+        """How far a restart should move each entry that is its own coordinate."""
+        return self._means.spread
+
+    def __call__(self, gradient: np.ndarray) -> np.ndarray:
+        """Return the change in the chart that a gradient there calls for."""
+        found = self._means.step(gradient)
+        for family in self._families:
+            family.step(gradient, found)
+        differenced = self._bends > 0
+        return np.divide(gradient, self._bends, found, where=differenced)
+
+
+def _split(terms: Terms, owned: np.ndarray) -> tuple[Terms, Terms]:
+    """Return the terms with only the entries that have closed forms, and with only the others."""
+    own: Any
+    own, rest = Terms([], [], [], []), Terms(terms.quadratics, [], [], [])
+    for kind in (1, 2):
+        for term in terms[kind]:
+            closed = owned[term.entries]
+            for side, chosen in ((own, closed), (rest, ~closed & (term.entries != CONSTANT))):
+                if chosen.any():
+                    side[kind].append(
+                        term._replace(entries=np.where(chosen, term.entries, CONSTANT))
+                    )
+    return own, rest

@@ -160,6 +160,11 @@ class Template:
         return frozenset(variable.name for variable in variables if variable.kind == "real")
 
     @functools.cached_property
+    def varying(self) -> list[Factor]:
+        """The factors with an array that is computed from inputs."""
+        return [factor for factor in self.factors if factor.varying]
+
+    @functools.cached_property
     def constrained(self) -> bool:
         """Whether some factor is a hard inequality."""
         return any(factor.positive for factor in self.factors)

@@ -23,15 +23,16 @@ from factorgraph.errors import (
 )
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.grounding import ONCE, Shape
+from factorgraph.results.beliefs import Belief
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.chain import paths, sampling
 from factorgraph.schedules.chain.binding import ChainBinding, RoundOffError
-from factorgraph.schedules.chain.schedules import ForwardBackward
-from factorgraph.schedules.collapse import KeepAll, KeepLast
+from factorgraph.schedules.chain.schedules import Filter, ForwardBackward
+from factorgraph.schedules.collapse import KeepAll, KeepLast, policy
 from factorgraph.template import Template
-from factorgraph.variables import TIME, Ref
+from factorgraph.variables import TIME, Ref, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -187,7 +188,18 @@ def for_paths() -> Schedule:
 def posterior(problem: Problem, schedule: Schedule | None = None) -> Posterior:
     """Return a problem's posterior, under the schedule that was asked for or else the default."""
     how = for_marginals(problem, schedule)
-    return retried(how, problem, lambda: how.infer(problem), lambda found: found)
+    found = retried(how, problem, lambda: how.infer(problem), lambda found: found)
+    found.predictor = functools.partial(_predictions, how)
+    return found
+
+
+def _predictions(how: Schedule, problem: Problem, variable: Variable) -> Belief:
+    """Return one-step predictions, by the schedule's own filter or else by the default one."""
+    from factorgraph.schedules.chain.predictions import predictions
+
+    if not isinstance(how, Filter | ForwardBackward):
+        how = Filter(KeepAll() if _few_paths(problem) else KeepLast())
+    return predictions(policy(how.collapse), problem, variable)
 
 
 def samples(problem: Problem, n: int | None, seed: Any) -> "dict[str, xr.DataArray]":

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from factorgraph.coefficients import Values
-from factorgraph.data import occurrences, series, steps
+from factorgraph.data import occurrences, series, steps, varying
 from factorgraph.data.unread import unread
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.expressions import Coefficient
@@ -131,6 +131,8 @@ class Problem:
         )
         if template.counting:
             occurrences.require_enough_trials(problem)
+        for factor in template.varying:
+            varying.require_valid(problem, factor)
         return problem
 
     @property

@@ -14,7 +14,7 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError, MissingRuleError
 from factorgraph.expressions.base import Expression
 from factorgraph.expressions.formulas import Formula, FormulaWriter
-from factorgraph.expressions.tape import Current, Tape, unchanged
+from factorgraph.expressions.tape import Casewise, Current, Tape, unchanged
 from factorgraph.indexes.matching import Along, Labelled, relabelled
 
 
@@ -361,6 +361,12 @@ class Varying(Known):
         """Once in a graph: equal for those that compute the same from their operands."""
         tape, places = self._written or self._write()
         return tape.key, places.array.shape, places.array.tobytes()
+
+    @property
+    def calls(self) -> bool:
+        """Whether some function has to be called for each value."""
+        steps = (self._written or self._write())[0].steps
+        return any(isinstance(step.function, Casewise) for step in steps)
 
     def atoms(self) -> Iterator[Any]:
         """Yield the operands."""

@@ -19,6 +19,7 @@ from factorgraph.results.beliefs import (
     labelled,
     pointwise,
 )
+from factorgraph.results.predictions import Predicting
 from factorgraph.variables import Ref, Variable
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 PerProblem: TypeAlias = "float | xr.DataArray"
 
 
-class Posterior(ABC):
+class Posterior(Predicting, ABC):
     """Beliefs about every variable, by name: ``post["x"].mean``, ``post["s"].probs``.
 
     Every schedule's result has this type. Reading a part that its schedule does not find raises an

@@ -25,11 +25,13 @@ if TYPE_CHECKING:
 class BeliefRequest(NamedTuple):
     """A belief that is wanted, in a form that can travel apart from its graph.
 
-    With `given`, the last reference is the subject and the others are the modes.
+    With `given`, the last reference is the subject and the others are the modes. With `ahead` it
+    is a prediction that is wanted; with both, the residuals.
     """
 
     refs: tuple[tuple[Any, ...], ...]
     given: bool = False
+    ahead: bool = False
 
     @classmethod
     def about(cls, refs: Sequence[Ref], given: bool = False) -> "BeliefRequest":
@@ -44,6 +46,8 @@ class BeliefRequest(NamedTuple):
             else graph[name]
             for name, delay, step, *picks in self.refs
         ]
+        if self.ahead:
+            return posterior.residuals(refs[0]) if self.given else posterior.predictions(refs[0])
         if self.given:
             return posterior.given(*refs[:-1])[refs[-1]]
         return posterior[refs[0]] if len(refs) == 1 else posterior.joint(*refs)
@@ -108,6 +112,22 @@ class ChunkedPosterior(Posterior):
     def converged(self) -> bool:  # type: ignore[override]
         """False if an iterative schedule stopped before its tolerance was met, in any chunk."""
         return self._quality[1]
+
+    def predictions(self, variable: str | Ref) -> "ChunkedBelief":
+        """Return, not yet computed, the belief at each step given the readings before it."""
+        ref = self._ref(variable)
+        question = BeliefRequest.about([ref])._replace(ahead=True)
+        solved, dims = self._chunks.map(_infer, [question]), (*self.problem.batch, *ref.free)
+        return ChunkedBelief(solved, question, dims, self.problem.axes, *joint_axes([ref]))
+
+    def residuals(self, variable: str | Ref) -> "xr.DataArray":
+        """Return, not yet computed, the errors of `predictions` in standard deviations."""
+        ref = self._ref(variable)
+        question = BeliefRequest.about([ref], given=True)._replace(ahead=True)
+        solved, dims = self._chunks.map(_infer, [question]), (*self.problem.batch, *ref.free)
+        own = [Axis(ref.variable.name, ref.variable.labels)]
+        found = _gathered(solved, question, None, dims, self.problem.axes, own, float)
+        return found.rename("residual")
 
     def to_dataset(self) -> "xr.Dataset":
         """Return, not yet computed, the beliefs about the variables without data and the evidence.

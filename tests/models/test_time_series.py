@@ -21,6 +21,11 @@ def assert_agrees(g, data, values, theirs, flat=0, ahead=None):
     """Compare with a filter of statsmodels, whose flat start has the density of a unit Gaussian."""
     post = fg.infer(g, data, parameters=values, compiled=False)
     assert post.log_evidence - flat * HALF_LOG_TWO_PI == pytest.approx(theirs.llf, abs=1e-6)
+    # Where statsmodels has no residual, for a gap or a flat prediction, it gives some number.
+    residuals = post.residuals("y").values
+    absent = np.isnan(theirs.model.endog) | (np.arange(len(residuals)) < flat)[:, None]
+    wanted = np.where(absent, np.nan, theirs.standardized_forecasts_error.T)
+    np.testing.assert_allclose(residuals, wanted, atol=1e-6)
     found = post.forecast(3, None if ahead is None else {"u": ahead})["y"]
     wanted = theirs.get_forecast(3, exog=ahead)
     np.testing.assert_allclose(found.mean.squeeze(), wanted.predicted_mean, rtol=1e-7)

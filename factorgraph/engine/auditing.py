@@ -184,9 +184,7 @@ def _nodes(result: Tree) -> list[TraceNode]:
 
 def _results(whole: TraceNode, like: Sequence[TraceNode]) -> Iterator[Traced]:
     for i, node in enumerate(like):
-        result = trace.place(whole.scope, "result", [whole], node.shape, node.kind, i)
-        result.upper = node.upper and whole.op == "audit"
-        yield Traced(result)
+        yield Traced(trace.place(whole.scope, "result", [whole], node.shape, node.kind, i))
 
 
 def guarded(rule: Callable[..., Tree], name: str) -> Callable[..., Tree]:

@@ -52,13 +52,14 @@ def _eliminated(a: Any, b: Any) -> tuple[Array, Array]:
         state = control.loop(n, step, state)
     else:
         state = functools.reduce(lambda held, k: step(k, held), range(n), state)
-    _doubt_unless_finite(M, state[0])
+    _doubt_unless_finite(a)
+    _doubt_unless_finite(M[..., n:])
     return state[0][..., n:], state[1]
 
 
-def _doubt_unless_finite(given: Array, found: Array) -> None:
+def _doubt_unless_finite(a: Array) -> None:
     """Where a NaN or an infinity ends up depends on the order of the steps, unless everywhere."""
-    doubt(~np.isfinite(given).all() & ~np.isnan(found).all())
+    doubt(~np.isfinite(a).all() & ~np.isnan(a).all())
 
 
 @implements
@@ -85,13 +86,12 @@ def _linalg_det(a: Any) -> Array:
     """By cofactors while those are few, since they are smooth where the matrix is singular."""
     a = real(a)
     if a.shape[-1] not in (2, 3):
-        _doubt_unless_finite(a, a)
         return _pivots(a).prod(-1)
     if a.shape[-1] == 2:
         found = a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0]
     else:
         found = np.vecdot(a[..., 0, :], np.cross(a[..., 1, :], a[..., 2, :]))
-    _doubt_unless_finite(a, a)
+    _doubt_unless_finite(a)
     return found
 
 
@@ -107,7 +107,7 @@ def _linalg_cholesky(a: Any, *, upper: bool = False) -> Array:
     a = real(a)
     U = linalg.cholesky(a if upper else a.mT)
     doubt(~(linalg.diagonal(U) > 0) & ~np.isnan(a).all())
-    _doubt_unless_finite(a, a)
+    _doubt_unless_finite(a)
     return U if upper else U.mT
 
 
@@ -119,7 +119,7 @@ def _linalg_matrix_power(a: Any, n: int) -> Array:
     if n == 0:
         return np.broadcast_to(lift(np.eye(a.shape[-1], dtype=a.dtype)), a.shape)
     half = _linalg_matrix_power(a, abs(n) // 2)
-    _doubt_unless_finite(a, a)
+    _doubt_unless_finite(a)
     return half @ half @ a if n % 2 else half @ half
 
 

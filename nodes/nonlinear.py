@@ -34,7 +34,7 @@ class Nonlinear(Factor):
         A real variable.
     function
         Plain NumPy: it takes one value of each argument and returns one value of `out`. It is
-        compiled unless it branches on values or assigns into an array.
+        compiled, or called back if it uses what cannot be, such as `math.sin`.
     arguments
         Real variables or affine expressions, which arrive as vectors; discrete variables, as the
         numbers of their states; and arrays, a `Parameter` or a `fg.select`.

@@ -133,12 +133,10 @@ class Session:
         Where the errors of functions that are not finite go. With None they are raised.
     hasty
         Whether to take on trust that nothing has changed, for work that is checked afterwards.
-    stateful
-        Once the session is over: whether any function changed its state.
     """
 
     def __init__(self, faults: list[FactorGraphError] | None = None, hasty: bool = False) -> None:
-        self.faults, self.hasty, self.stateful = faults, hasty, False
+        self.faults, self.hasty = faults, hasty
         self._depth = 0
         self.used: dict[Pin, list[Any]] = {}
         self.copies: Copies | None = None
@@ -171,7 +169,8 @@ class Session:
         self._depth -= 1
         if not self._depth:
             _SESSION.reset(self._token)
-            self.stateful = True in [pin.settle() for pin in self.used]
+            for pin in self.used:
+                pin.settle()
 
 
 _SESSION: ContextVar[Session | None] = ContextVar("session", default=None)

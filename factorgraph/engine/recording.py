@@ -74,16 +74,9 @@ class Recording:
 
     @classmethod
     def of(cls, program: Program) -> "Recording":
-        """Record a program, unless its users' functions change their own state on every call."""
-        for _ in range(2):  # the first call may only fill a cache
-            with Session() as session:
-                recording = cls(program)
-            if not (session.stateful and recording.sites):
-                return recording
-        reason = "a function changes the values that it reads, or draws random numbers"
-        send = recording.sites[0].send
-        program.untraced[send] = reason
-        raise TraceError(f"{send.label} cannot be compiled: {reason}")
+        """Record a program, within one session so that each pin is compared once."""
+        with Session():
+            return cls(program)
 
     def fingerprint(self) -> str:
         """Return a digest of every operation: it changes with any rule, shape or structure."""

@@ -9,7 +9,6 @@ import numpy as np
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.plots.canvas import canvas, drawn, literal
 from factorgraph.plots.messages import plot_message
-from factorgraph.plots.panels import cases
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
@@ -140,7 +139,7 @@ def _positions(array: "xr.DataArray", along: str, ax: Any) -> np.ndarray:
 def _series(array: "xr.DataArray", others: Sequence[Any]) -> list[tuple[dict[Any, Any], str]]:
     """Return the first few combinations of some dimensions, each with a label."""
     found = []
-    for index, _ in itertools.islice(cases(array, others), MOST_SERIES):
+    for index in itertools.islice(np.ndindex(*(array.sizes[d] for d in others)), MOST_SERIES):
         place = dict(zip(others, index, strict=True))
         found.append((place, ", ".join(f"{d}={array[d].values[i]}" for d, i in place.items())))
     return found
@@ -195,7 +194,7 @@ def _probabilities(
     if others:
         ax.set_title(literal(", ".join(f"{dim}={probs[dim].values}" for dim in others)))
     table, x = probs.values.reshape(len(probs), -1), _positions(probs, along, ax)
-    labels = [label for _, label in cases(probs, states)]
+    labels = [", ".join(map(str, x)) for x in itertools.product(*map(probs.get_index, states))]
     starts = np.arange(0, len(x), -(-len(x) // MOST_POINTS))
     shown = np.add.reduceat(table, starts) / np.diff([*starts, len(x)])[:, None]
     codes = None if truth is None else [_code(labels, each) for each in _rows(truth, len(x))]

@@ -14,7 +14,7 @@ def literal(name: object) -> str:
 
 
 def canvas(ax: Any, count: int = 1, stacked: bool = True) -> list[Any]:
-    """Return `count` axes: those given, or new ones in a column or a row."""
+    """Return `count` axes: those given, or new ones in a column or in rows of four."""
     if ax is not None:
         given = list(np.ravel(ax))
         if len(given) < count:
@@ -24,12 +24,14 @@ def canvas(ax: Any, count: int = 1, stacked: bool = True) -> list[Any]:
         return given[:count]
     import matplotlib.pyplot as plt
 
-    shape = (count, 1) if stacked else (1, count)
-    size = (8, 1.2 + 1.7 * count) if stacked else (0.8 + 3.4 * count, 3)
+    shape = (count, 1) if stacked else (-(-count // 4), min(count, 4))
+    size = (8, 1.2 + 1.7 * count) if stacked else (0.8 + 3.4 * shape[1], 3 * shape[0])
     _, grid = plt.subplots(
         *shape, figsize=size, sharex=stacked, squeeze=False, layout="constrained"
     )
-    return list(grid.ravel())
+    for spare in grid.ravel()[count:]:
+        spare.remove()
+    return list(grid.ravel()[:count])
 
 
 def drawn(axes: list[Any]) -> Any:

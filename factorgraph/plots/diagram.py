@@ -55,9 +55,7 @@ class Diagram:
                 raise UnknownNameError("dimension", dim, template.dims, " to unroll")
             if not isinstance(size, int | np.integer) or size < 1:
                 raise GraphError(f"Unroll {dim!r} by a positive whole number, not {size!r}.")
-        count = sum(math.prod(self._extent(f).values()) for f in template.all_factors) + sum(
-            math.prod(self.sizes.get(dim, 1) for dim in v.over) for v in template.variables.values()
-        )
+        count = count_shapes(template, self.sizes)
         if count > MOST_SHAPES:
             raise TooLargeError(
                 f"The picture would have {count:,} variables and factors, and the limit is "
@@ -74,7 +72,7 @@ class Diagram:
         self.factors: list[Glyph] = []
         self.links: list[Link] = []
         for factor in template.all_factors:
-            for place in _places(self._extent(factor)):
+            for place in _places(_extent(factor, self.sizes)):
                 self._add(factor, place)
         self.floor = arrange(self.variables, self.links)
         names = "|".join(map(re.escape, sorted(template.variables, key=len, reverse=True)))
@@ -105,17 +103,6 @@ class Diagram:
             towards = [link for link in towards if not link.note] or towards
         return [*senders, *variables], towards or links
 
-    def _extent(self, factor: Factor) -> dict[str, int]:
-        """Return the dimensions along which a factor is written out."""
-        picked = [
-            factor.index_dim(at)
-            for ref in factor.refs
-            for dim, at in ref.picks.items()
-            if dim in self.sizes and not isinstance(at, int | Ref)
-        ]
-        own = {dim: self.sizes[dim] for dim in factor.dims if dim in self.sizes}
-        return {dim: factor.entries[dim] for dim in picked} | own
-
     def _add(self, factor: Factor, place: dict[str, int]) -> None:
         shape, links = Glyph(factor, place, "factor", type(factor).__name__), dict[Any, Link]()
         for ref in factor.refs:
@@ -145,6 +132,24 @@ class Diagram:
             members, entry = np.asarray(at), place[factor.index_dim(at)]
             at = int(members[entry]) if entry < len(members) else size
         return [at + size * (at < 0)]
+
+
+def count_shapes(template: Drawable, sizes: Mapping[str, int]) -> int:
+    """Return how many variables and factors a graph has, with some dimensions written out."""
+    variables = (math.prod(sizes.get(d, 1) for d in x.over) for x in template.variables.values())
+    return sum(variables) + sum(math.prod(_extent(f, sizes).values()) for f in template.all_factors)
+
+
+def _extent(factor: Factor, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return the dimensions along which a factor is written out."""
+    picked = [
+        factor.index_dim(at)
+        for ref in factor.refs
+        for dim, at in ref.picks.items()
+        if dim in sizes and not isinstance(at, int | Ref)
+    ]
+    own = {dim: sizes[dim] for dim in factor.dims if dim in sizes}
+    return {dim: factor.entries[dim] for dim in picked} | own
 
 
 def _places(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:

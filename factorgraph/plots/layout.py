@@ -112,12 +112,19 @@ def _stressed(neighbours: Any) -> dict[Any, Any]:
         found = layout(part)
         lengths = [np.linalg.norm(found[a] - found[b]) for a, b in part.edges]
         points = np.array(list(found.values())) / ((np.median(lengths) if lengths else 0) or 1)
+        points = _squared_up(points, [found[a] - found[b] for a, b in part.edges])
         if len(part) > 1:  # spread out a part whose variables would touch
             points /= np.clip(KDTree(points).query(points, 2)[0][:, 1].min(), 0.4, 1.0)
         points[:, 0] += left - points[:, 0].min()
         places.update(zip(found, points, strict=True))
         left = points[:, 0].max() + 1
     return places
+
+
+def _squared_up(points: np.ndarray, edges: Sequence[np.ndarray]) -> np.ndarray:
+    """Turn some points so that their edges run as level and upright as they can, as in a grid."""
+    angle = np.angle(sum(complex(*edge) ** 4 for edge in edges)) / 4
+    return points @ [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]
 
 
 def _wish(links: Sequence[Link]) -> np.ndarray:

@@ -7,14 +7,26 @@ import numpy as np
 
 from factorgraph.errors import DataError
 from factorgraph.plots.canvas import canvas, drawn, literal
-from factorgraph.plots.panels import Bell, Panel, panels
+from factorgraph.plots.panels import Bars, Bell, Curves, Intervals, bars, panels
+from factorgraph.plots.parts import parts_of
 
 if TYPE_CHECKING:
     import xarray as xr
 
+#: The most labels along one axis, and in one legend.
+MOST_TICKS, MOST_LAYERS = 32, 10
 
-def plot_message(message: "xr.Dataset", before: "xr.Dataset | None" = None, ax: Any = None) -> Any:
+
+def plot_message(
+    message: "xr.Dataset",
+    before: "xr.Dataset | None" = None,
+    ax: Any = None,
+    *,
+    remark: str = "",
+) -> Any:
     """Plot a message: probabilities as bars, and a curve for each component of a mixture.
+
+    Where a panel cannot hold everything, its title says what it keeps.
 
     Parameters
     ----------
@@ -25,25 +37,70 @@ def plot_message(message: "xr.Dataset", before: "xr.Dataset | None" = None, ax: 
         collapse, say.
     ax
         Axes to draw on, one for each panel.
+    remark
+        Words to add to each panel's title.
     """
-    found = panels(message)
+    parts = parts_of(message)
+    numeric = (x for x in parts.items() if x[1].values.dtype.kind in "fiub" and x[1].values.size)
+    found = panels(parts) or [bars(*each) for each in numeric]
     if not found:
         raise DataError(f"The message has no numbers to plot: it holds {list(message)}.")
-    earlier = {panel.title: panel.bells for panel in panels(before)} if before is not None else {}
+    behind = [] if before is None else panels(parts_of(before))
+    earlier = {panel.title: panel.bells for panel in behind if isinstance(panel, Curves)}
     axes = canvas(ax, len(found), stacked=False)
     for panel, each in zip(found, axes, strict=True):
-        each.set_title(literal(panel.title), fontsize="medium")
-        if panel.bells:
+        title = "\n".join(filter(None, [panel.title, panel.note, remark]))
+        each.set_title(literal(title), fontsize="medium")
+        if isinstance(panel, Curves):
             _curves(each, panel, earlier.get(panel.title, []))
+        elif isinstance(panel, Bars):
+            _bars(each, panel)
         else:
-            heights = np.array(list(panel.bars.values()))
-            each.bar(range(len(heights)), np.where(np.isfinite(heights), heights, np.nan))
-            turn = 90 * (sum(map(len, panel.bars)) > 30)
-            each.set_xticks(range(len(heights)), map(literal, panel.bars), rotation=turn)
+            _intervals(each, panel)
     return drawn(axes)
 
 
-def _curves(ax: Any, panel: Panel, earlier: Sequence[Bell]) -> None:
+def _bars(ax: Any, panel: Bars) -> None:
+    heights = np.where(np.isfinite(panel.heights), panel.heights, np.nan)
+    places = np.arange(len(heights))
+    if len(panel.layers) > MOST_LAYERS:
+        image = ax.imshow(heights.T, cmap="Blues", vmin=0, aspect="auto", origin="lower")
+        ax.figure.colorbar(image, ax=ax, label="probability")
+        _ticks(ax.yaxis, panel.layers)
+    elif panel.layers:
+        below = heights.cumsum(1) - heights
+        for k, name in enumerate(panel.layers):
+            ax.bar(places, heights[:, k], bottom=below[:, k], label=literal(name))
+        ax.legend(fontsize="small", frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    else:
+        ax.bar(places, heights[:, 0], width=0.8 if len(places) <= MOST_TICKS else 1.0)
+        if len(places) > MOST_TICKS:  # not every bar has its label, so name the tallest
+            top = int(np.argmax(np.nan_to_num(heights)))
+            ax.vlines(top, 0, heights[top, 0], linewidth=1)
+            text = f"{panel.labels[top]}: {heights[top, 0]:.3g}"
+            ax.text(top, heights[top, 0], literal(text), ha="center", va="bottom", fontsize="small")
+            ax.margins(y=0.12)
+    _ticks(ax.xaxis, panel.labels)
+
+
+def _intervals(ax: Any, panel: Intervals) -> None:
+    flat = ~np.isfinite(panel.std)
+    mean, std = np.where(flat, np.nan, panel.mean), np.where(flat, 0.0, panel.std)
+    ax.errorbar(range(len(mean)), mean, 2 * std, fmt="o", markersize=3)
+    for k in np.flatnonzero(flat):
+        ax.axvline(k, color="0.6", linestyle=":")
+    ax.set_ylabel("mean \N{PLUS-MINUS SIGN} 2 sd" + " (dotted: flat)" * bool(flat.any()))
+    _ticks(ax.xaxis, panel.labels)
+
+
+def _ticks(axis: Any, labels: Sequence[str]) -> None:
+    every = 1 if len(labels) <= MOST_TICKS else -(-len(labels) // 12)
+    shown = labels[::every]
+    turn = 90 * (axis.axis_name == "x" and sum(map(len, shown)) > 30)
+    axis.set_ticks(range(0, len(labels), every), map(literal, shown), rotation=turn)
+
+
+def _curves(ax: Any, panel: Curves, earlier: Sequence[Bell]) -> None:
     grid = _grid([*panel.bells, *earlier])
     if earlier:
         parts = [_heights(bell, grid, panel.likelihood) for bell in earlier]

@@ -1,16 +1,17 @@
-"""A labelled message as bars and curves, which matplotlib and the HTML page both draw."""
+"""A labelled message as bars and curves, which matplotlib and the exported page both draw."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    import xarray as xr
+from factorgraph.labels import Axis
+from factorgraph.plots.parts import ROWS, Part, cases, component, diagonal, heaviest, weights_of
 
-#: At most this many components get a panel, this many curves share one, and this many bars.
-MOST_PANELS, MOST_CURVES, MOST_BARS = 4, 12, 32
+#: Up to this many components get a panel each, and more share one as intervals.
+MOST_PANELS = 12
+#: At most this many curves share a panel, and this many bars. Its note says what is left out.
+MOST_CURVES, MOST_BARS = 12, 512
 
 
 class Bell(NamedTuple):
@@ -22,77 +23,96 @@ class Bell(NamedTuple):
     weight: float = 1.0
 
 
-class Panel(NamedTuple):
-    """One small picture: bars by label, or bells. Those of a `likelihood` peak at one."""
+class Curves(NamedTuple):
+    """The bells of one component. Those of a `likelihood` peak at one."""
 
     title: str
-    bars: dict[str, float]
     bells: list[Bell]
     likelihood: bool = False
+    note: str = ""
 
 
-def panels(message: "xr.Dataset") -> list[Panel]:
-    """Return the pictures of a message, from the names of its variables."""
-    found = [_bars(message[name]) for name in ("probs", "likelihood") if name in message]
-    if "mean" in message and ("cov" in message or "var" in message):
-        found += _gaussians(message)
-    elif "peak" in message and "precision" in message:
-        found += _likelihoods(message)
-    numeric = [array for array in message.values() if array.dtype.kind in "fiub" and array.size]
-    return found or [_bars(array) for array in numeric[:MOST_PANELS]]
+class Bars(NamedTuple):
+    """A bar for each label, `heights` (labels, layers), stacked from some `layers` if named."""
+
+    title: str
+    labels: list[str]
+    heights: np.ndarray
+    layers: tuple[str, ...] = ()
+    note: str = ""
 
 
-def cases(array: "xr.DataArray", dims: Sequence[Any]) -> Iterator[tuple[tuple[int, ...], str]]:
-    """Yield each position along some dimensions, with its labels as one text."""
-    for index in np.ndindex(*(array.sizes[dim] for dim in dims)):
-        yield index, ", ".join(str(array[d].values[i]) for d, i in zip(dims, index, strict=True))
+class Intervals(NamedTuple):
+    """A mean and a standard deviation for each label."""
+
+    title: str
+    labels: list[str]
+    mean: np.ndarray
+    std: np.ndarray
+    note: str = ""
 
 
-def _bars(array: "xr.DataArray") -> Panel:
-    shown = itertools.islice(cases(array, array.dims), MOST_BARS)
-    title = f"{array.name}({', '.join(map(str, array.dims))})" if array.dims else str(array.name)
-    return Panel(title, {label: float(array.values[index]) for index, label in shown}, [])
+Panel = Curves | Bars | Intervals
 
 
-def _gaussians(message: "xr.Dataset") -> list[Panel]:
-    mean = message["mean"]
-    variance = message["var"].values if "var" in message else _diagonal(message["cov"], mean)
-    if "free" in message:
-        variance = np.where(_diagonal(message["free"], mean) > 0, np.inf, variance)
-    return _bells(message, mean, np.sqrt(np.maximum(variance, 0.0)), False)
-
-
-def _likelihoods(message: "xr.Dataset") -> list[Panel]:
-    """Cut the likelihood along each component, through its peak."""
-    peak = message["peak"]
-    with np.errstate(divide="ignore"):
-        std = 1 / np.sqrt(np.maximum(_diagonal(message["precision"], peak), 0.0))
-    if "pinned" in message:
-        std = np.where(_diagonal(message["pinned"], peak) > 0, 0.0, std)
-    return _bells(message, peak, std, True)
-
-
-def _diagonal(matrix: "xr.DataArray", mean: "xr.DataArray") -> np.ndarray:
-    return np.broadcast_to(np.diagonal(matrix.values, 0, -2, -1), mean.shape)
-
-
-def _bells(
-    message: "xr.Dataset", mean: "xr.DataArray", std: np.ndarray, likelihood: bool
-) -> list[Panel]:
-    if not mean.dims:
-        mean, std = mean.expand_dims(value=1), std[None]
-    *modes, along = mean.dims
-    weights = np.ones(mean.shape[:-1])
-    if modes and "probs" in message and set(modes) <= set(message["probs"].dims):
-        probs = message["probs"]
-        weights = probs.sum([d for d in probs.dims if d not in modes]).transpose(*modes).values
-    heaviest = sorted(cases(mean, modes), key=lambda case: -weights[case[0]])[:MOST_CURVES]
-    found = []
-    for k, name in enumerate(mean[along].values[:MOST_PANELS]):
-        bells = [
-            Bell(label, float(mean.values[(*i, k)]), float(std[(*i, k)]), float(weights[i]))
-            for i, label in sorted(heaviest)
-        ]
-        title = str(along) if mean.shape[-1] == 1 else f"{along}[{name}]"
-        found.append(Panel(str(name) if along == "joint" else title, {}, bells, likelihood))
+def panels(parts: Mapping[str, Part]) -> list[Panel]:
+    """Return the pictures of the distribution that a message holds; none if it holds no such."""
+    tables = [name for name in parts if name in ("probs", "likelihood") or name.startswith("P(")]
+    tables = tables or ["weight"] * ("weight" in parts)
+    found: list[Panel] = [bars(name, parts[name]) for name in tables if parts[name].axes]
+    if "sd" in parts:
+        found += _gaussians(parts, parts["mean"], parts["sd"].values, False)
+    elif "peak" in parts and "precision" in parts:
+        found += _gaussians(parts, parts["peak"], _widths(parts), True)
     return found
+
+
+def bars(name: str, part: Part) -> Bars:
+    """Return the bars of one part. Of too many, the largest are kept."""
+    axes, layers = (part.axes[:-1], part.axes[-1].labels) if part.shares else (part.axes, ())
+    heights = part.values.reshape(-1, len(layers) or 1).astype(float)
+    kept = heaviest(abs(heights).sum(1).round(9), MOST_BARS)
+    note = _note("first" if layers else "largest", len(kept), len(heights))
+    dims = ", ".join(axis.name for axis in part.axes if not axis.name.startswith(f"{name}_"))
+    title = f"{name}({dims})" if dims and not name.startswith("P(") else name
+    return Bars(title, cases(axes, kept), heights[kept], tuple(layers), note)
+
+
+def _widths(parts: Mapping[str, Part]) -> np.ndarray:
+    """Cut a likelihood along each component, through its peak."""
+    with np.errstate(divide="ignore"):
+        std = 1 / np.sqrt(np.maximum(diagonal(parts["precision"], parts["peak"]), 0.0))
+    pinned = "pinned" in parts and diagonal(parts["pinned"], parts["peak"]) > 0
+    return np.where(pinned, 0.0, std)
+
+
+def _gaussians(
+    parts: Mapping[str, Part], centre: Part, std: np.ndarray, likelihood: bool
+) -> list[Panel]:
+    *modes, along = centre.axes or (Axis("value", ("0",)),)
+    size = len(along.labels)
+    mean, std = centre.values.reshape(-1, size), std.reshape(-1, size)
+    if size > MOST_PANELS or (modes and modes[0].name == ROWS):
+        kept = np.arange(min(mean.size, MOST_BARS))
+        labels = cases([*modes, along] if size > 1 else modes, kept)
+        title = f"likelihood of {along.name}" if likelihood else along.name
+        note = _note("first", len(kept), mean.size)
+        return [Intervals(title, labels, mean.ravel()[kept], std.ravel()[kept], note)]
+    known = weights_of(parts, modes)
+    weights = np.ones(len(mean)) if known is None else known.ravel()
+    kept = heaviest(weights, MOST_CURVES)
+    note = _note("first" if known is None else "heaviest", len(kept), len(mean))
+    shown = list(zip(kept, cases(modes, kept), strict=True))
+    return [
+        Curves(
+            component(along, k),
+            [Bell(x, float(mean[i, k]), float(std[i, k]), float(weights[i])) for i, x in shown],
+            likelihood,
+            note,
+        )
+        for k in range(size)
+    ]
+
+
+def _note(which: str, kept: int, count: int) -> str:
+    return f"only the {which} {kept:,} of {count:,}" if kept < count else ""

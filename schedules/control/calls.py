@@ -9,7 +9,7 @@ from factorgraph.graph import Graph
 from factorgraph.schedules import routing
 from factorgraph.schedules.debugging.run import Run
 from factorgraph.schedules.planning import prior, starts
-from factorgraph.schedules.planning.backward import Plan, Planner
+from factorgraph.schedules.planning.backward import BellmanBinding, Plan, Planner
 from factorgraph.schedules.planning.task import Task
 from factorgraph.schedules.streaming.base import Stream
 
@@ -106,7 +106,10 @@ def start_plan(
         graph, inputs, horizon, data, sizes, parameters, now, discount, limits, compiled
     )
     schedule, task = _ready(task, schedule, start, guess, seed)
-    return Run(schedule.bind(task), task, compiled, schedule)
+    binding = schedule.bind(task)
+    if task.start is None and isinstance(binding, BellmanBinding):
+        binding = binding.undecided
+    return Run(binding, task, compiled, schedule)
 
 
 def _ready(

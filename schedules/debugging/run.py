@@ -1,6 +1,5 @@
 """A schedule in progress: the object that `fg.start` returns."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -287,19 +286,18 @@ class Run(Generic[Result]):
         steps = self._matching(edge, {}, self._cursor.at)
         return traces.record(steps, limit, single=edge is not None)
 
-    def page(self, path: str | Path | None = None, limit: int = 300) -> Page:
-        """Return the next `limit` messages as an HTML page, saved to `path` if that is given.
+    def page(self, path: str | Path | None = None, limit: int = 2000) -> Page:
+        """Return the run as an HTML page, saved to `path` if that is given. The run does not move.
 
-        The run does not move; a finished one is shown from its start.
+        The page has an overview of the whole run, `limit` of its messages in a row, and those
+        around each finding. The row begins at the start, or here if the run is far from that.
         """
-        cursor = self._cursor
-        if self.done:
-            cursor = copy.copy(cursor)
-            cursor.replay(())
-        with cursor.trial():
-            every = filter(self._stops_at, iter(cursor.send, None))
-            steps = (Step(sent, cursor) for sent in every)
-            page = Page.of(self.problem, steps, limit)
+        from factorgraph.plots import web
+        from factorgraph.schedules.debugging.page.content import content
+
+        latest = None if self.done else self.last
+        shown = content(self._cursor, self.schedule, latest, self._stops_at, self.diagnose, limit)
+        page = Page(web.document(shown))
         if path is not None:
             page.save(path)
         return page

@@ -1,9 +1,8 @@
 """One message that was sent, as a person reads it."""
 
 import functools
-import html
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -124,7 +123,8 @@ class Step:
         """Plot the message; for a collapse, over the mixture that it replaced."""
         from factorgraph.plots import plot_message
 
-        return plot_message(weighted(self.message, self.before), self.before, ax)
+        before, remark = self.before, "replaced" * self.replaced
+        return plot_message(weighted(self.message, before), before, ax, remark=remark)
 
     @functools.cached_property
     def _heading(self) -> Heading:
@@ -145,17 +145,7 @@ class Step:
         return found and found.writes[self._which].dataset()
 
     def _by_name(self, messages: list[Message]) -> "dict[str, xr.Dataset]":
-        found: dict[str, xr.Dataset] = {}
-        for each in messages:
-            moved = [
-                f"{dim}={i}"
-                for dim, i in each.place.items()
-                if not np.ndim(i) and self.position.get(dim) != i
-            ]
-            name = each.edge.name + (f" @ {', '.join(moved)}" if moved else "")
-            copies = sum(key == name or key.startswith(f"{name} #") for key in found)
-            found[f"{name} #{copies + 1}" if copies else name] = each.dataset()
-        return found
+        return {name: each.dataset() for name, each in named(messages, self.position)}
 
     def __repr__(self) -> str:
         lines = [self.title]
@@ -165,14 +155,22 @@ class Step:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        rows = [
-            f"<tr><td>{kind}</td><th style='text-align:left'>{html.escape(name)}</th><td>"
-            f"<pre style='text-align:left;margin:0'>{html.escape(text)}</pre></td></tr>"
-            for kind, messages in (("reads", self.inputs), ("gives", self.outputs))
-            for name, message in messages.items()
-            for text in ["\n".join(described(message))]
+        from factorgraph.plots import notebook
+
+        return notebook.step(self)
+
+
+def named(messages: list[Message], position: Mapping[str, int]) -> list[tuple[str, Message]]:
+    """Return some messages of a step under names that differ, and say where any lies elsewhere."""
+    found: dict[str, Message] = {}
+    for each in messages:
+        moved = [
+            f"{d}={i}" for d, i in each.place.items() if not np.ndim(i) and position.get(d) != i
         ]
-        return f"<b>{html.escape(self.title)}</b><table>{''.join(rows)}</table>"
+        name = each.edge.name + (f" @ {', '.join(moved)}" if moved else "")
+        copies = sum(key == name or key.startswith(f"{name} #") for key in found)
+        found[f"{name} #{copies + 1}" if copies else name] = each
+    return list(found.items())
 
 
 def weighted(message: "xr.Dataset", before: "xr.Dataset | None") -> "xr.Dataset":

@@ -1,5 +1,6 @@
 """One backward pass of costs: Riccati's recursion, its coupled form, and value iteration."""
 
+import copy
 import functools
 import typing
 from abc import abstractmethod
@@ -149,7 +150,7 @@ class PlanBinding(Binding):
         if workspace.faults:
             workspace.faults.clear()
         belief = task.start.belief if task.start else (0.0,) * 3
-        for array, part in zip(workspace.arrays[self.start], belief, strict=True):
+        for array, part in zip(workspace.arrays.get(self.start, ()), belief, strict=False):
             array[...] = part
 
     def replanner(self) -> "Replanner":
@@ -282,6 +283,13 @@ class BellmanBinding(PlanBinding):
     def restarted(self) -> Runner:
         """Only the decision depends on the start."""
         return Runner(Program(self.program.steps[-1:]))
+
+    @functools.cached_property
+    def undecided(self) -> "BellmanBinding":
+        """The same pass without the decision, which means nothing where there is no start."""
+        other = copy.copy(self)
+        other.runner = Runner(Program(self.program.steps[:-1]))
+        return other
 
     def load(self, problem: Any) -> Workspace:
         """Return a workspace that holds a task's numbers, centred on its start."""

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from stepped import cart, hmm, readings, switching
+from stepped import STICKY, cart, hmm, readings, switching
 
 import factorgraph as fg
 from factorgraph import models, plots, schedules
-from factorgraph.nodes import Normal, Table
+from factorgraph.nodes import Categorical, Normal, Table
 from factorgraph.plots.diagram import Diagram
 
 
@@ -128,3 +128,43 @@ def test_names_are_not_read_as_mathematics():
 def test_a_bad_request_is_refused(call, complaint):
     with pytest.raises(fg.FactorGraphError, match=complaint):
         call(fg.infer(cart(), {"y": readings(3)}))
+
+
+def run_of(factor_on):
+    g = fg.Graph()
+    return fg.start(g.add(factor_on(g)), sizes={"time": 2}, compiled=False)
+
+
+@pytest.mark.parametrize(("size", "note"), [(40, ""), (900, "\nonly the largest 512 of 900")])
+def test_a_late_state_is_drawn_and_named(size, note):
+    probs = np.where(np.arange(size) == size - 5, 0.8, 0.2 / (size - 1))
+    ax = run_of(lambda g: Categorical(g.discrete("s", size, "time"), probs)).step().plot()
+    assert_allclose(max(bar.get_height() for bar in ax.patches), 0.8)
+    assert (ax.get_title(), texts(ax)) == (f"probs(s){note}", [f"{size - 5}: 0.8"])
+
+
+def test_every_component_is_drawn():
+    def prediction(size):
+        run = run_of(lambda g: Normal(g.real("x", size, "time"), np.arange(size), cov=1.0))
+        return run.until(edge="Normal(x)").plot()
+
+    assert [ax.get_title() for ax in prediction(6)] == [f"x[{k}]" for k in range(6)]
+    assert_allclose(prediction(20).lines[0].get_ydata(), np.arange(20))
+
+
+def test_a_conditional_table_is_drawn_as_it_was_written_and_a_replacement_is_marked():
+    run = fg.start(hmm(), {"y": readings(3)})
+    ax = run.until(edge="Categorical(s | s.prev)").plot()
+    assert ax.get_title() == "P(s | s.prev)"
+    assert_allclose([bar.get_height() for bar in ax.patches], np.transpose(STICKY).ravel())
+    run.until(edge="forward")
+    assert run.replace(probs=[0.5, 0.5]).plot().get_title() == "probs(s)\nreplaced"
+
+
+def test_a_grid_is_laid_out_level():
+    g, sites = fg.Graph(), np.arange(9).reshape(3, 3)
+    v = g.discrete("v", 2, over="site")
+    ends = np.r_[sites[:, :-1].ravel(), :6], np.r_[sites[:, 1:].ravel(), 3:9]
+    diagram = Diagram(g.add(Table(list(map(v.at, ends)), np.ones((2, 2)))).template, {"site": 9})
+    one, other = (np.array([diagram.variables[k].xy for k in own]) for own in ends)
+    assert abs(one - other).min(1).max() < 0.2

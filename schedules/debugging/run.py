@@ -276,7 +276,7 @@ class Run(Generic[Result]):
         collapses: up to `most` of each. The whole run is made again for this, with its
         replacements, and compiled where that pays. This one does not move.
         """
-        return diagnosis.diagnose(self._cursor, most)
+        return diagnosis.diagnose(self._cursor, most, self.schedule)
 
     def trace(self, edge: str | None = None, limit: int | None = None) -> "xr.Dataset":
         """Send the remaining messages, and return them along the dimension ``step``.

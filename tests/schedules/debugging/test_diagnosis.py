@@ -84,7 +84,10 @@ def test_only_the_edges_of_the_frustrated_loop_are_unsettled():
     assert not fg.start(g, schedule=schedules.Loopy(tol=0.05), compiled=False).diagnose()
 
 
-@pytest.mark.parametrize("schedule", [schedules.Filter(), schedules.SumProduct()])
+@pytest.mark.parametrize(
+    "schedule",
+    [schedules.Filter(), schedules.SumProduct(), schedules.JunctionTree(), schedules.Loopy(9, 0)],
+)
 def test_an_improbable_state_is_found_in_its_member_of_a_batch(schedule):
     g = fg.Graph()
     s, o = g.discrete("s", 2, over="time"), g.discrete("o", 3, over="time")
@@ -93,16 +96,17 @@ def test_an_improbable_state_is_found_in_its_member_of_a_batch(schedule):
     seen = xr.DataArray([[0, 1, 0], [1, 2, 0]], dims=["run", "time"])
     (finding,) = fg.start(g, {"o": seen}, schedule).diagnose()
     assert_allclose(finding.score, np.sqrt(-2 * np.log(1e-4)))
-    assert finding.position["run"] == 1
+    assert "run 1" in finding.title
     assert "0.0001" in finding.text
 
 
-def test_sum_product_holds_a_reading_against_all_the_others():
+@pytest.mark.parametrize("schedule", [schedules.SumProduct(), schedules.JunctionTree()])
+def test_on_a_tree_a_reading_is_held_against_all_the_others(schedule):
     y = planted(7, t3=8.0)
-    finding = fg.start(cart(), {"y": y}, schedules.SumProduct()).diagnose()[0]
+    finding = fg.start(cart(), {"y": y}, schedule).diagnose()[0]
     mean, cov = (x[3] for x in smoother(np.where(np.arange(7) == 3, np.nan, y)))
     assert_allclose(finding.score, abs(y[3] - mean[0]) / np.sqrt(cov[0, 0] + R))
-    assert finding.text.startswith("y.at(time=3) is")
+    assert finding.text.startswith(("y.at(time=3) is", "At time 3, y is"))
 
 
 def fed(graph, y, lag, **options):

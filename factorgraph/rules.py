@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from factorgraph.messages.conjugate import Conjugate
     from factorgraph.messages.gaussian import Gaussian
     from factorgraph.messages.quadratic import Quadratic
-    from factorgraph.messages.sources import Reweighted
+    from factorgraph.messages.sources import Ahead, Reweighted
 
 #: The rules that schedules call on arrays, and so may trace.
 TRACED = (
@@ -47,15 +47,20 @@ class InferenceRules(Protocol):
         """Return the log mass, mean and covariance of the real ports' belief times the factor."""
 
     def reweighted(
-        self, members: int = 0, **ports: "Gaussian | Array"
+        self, members: int = 0, ahead: "Ahead | None" = None, **ports: "Gaussian | Array"
     ) -> "tuple[Gaussian, Reweighted]":
         """Take the place of `tilted`, for many outputs or flat beliefs.
 
-        Return the vector that the factor depends on, and the belief about its sources times the
-        factor. If `members` is not zero, the ports have a first axis of that many instances.
+        Return the `argument`, and the belief about its sources times the factor. If `members` is
+        not zero, the ports have a first axis of that many instances. A smoother passes `ahead`.
         """
 
-    def corrected(self, **ports: "Gaussian | Array") -> "tuple[Gaussian, Reweighted]":
+    def argument(self, members: int = 0, **ports: "Gaussian | Array") -> "Gaussian":
+        """Return the vector that a factor with `reweighted` depends on, of its child's size."""
+
+    def corrected(
+        self, ahead: "Ahead | None" = None, **ports: "Gaussian | Array"
+    ) -> "tuple[Gaussian, Reweighted]":
         """As `reweighted`, where the belief holds the Gaussian from `forward` for the factor."""
 
     def outgoing(
@@ -131,6 +136,7 @@ class Capabilities(NamedTuple):
     forward_given: bool = False
     tilted: bool = False
     reweighted: bool = False
+    argument: bool = False
     corrected: bool = False
     outgoing: bool = False
     draw: bool = False

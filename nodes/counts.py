@@ -13,8 +13,9 @@ from factorgraph.errors import GraphError
 from factorgraph.expressions import Coefficient, affine
 from factorgraph.learning import Cells, Design, Surrogate, second_moment
 from factorgraph.messages.gaussian import Gaussian
+from factorgraph.messages.sources import marginals
 from factorgraph.nodes.custom import scalar
-from factorgraph.nodes.custom.independent import Independent, Terms, marginals
+from factorgraph.nodes.custom.independent import Independent, Terms
 from factorgraph.variables import Ref
 
 #: A belief about a log rate or a logit is nearly Gaussian below this standard deviation.

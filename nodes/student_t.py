@@ -8,7 +8,8 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import affine, coefficient
 from factorgraph.messages.gaussian import Gaussian
-from factorgraph.messages.sources import Reweighted, Site
+from factorgraph.messages.sources import Ahead, Reweighted, Site, one_at_a_time
+from factorgraph.nodes.custom import scalar
 from factorgraph.nodes.custom.independent import Independent, Terms
 
 #: The variance is ``dof / (dof - 2)`` squared scales. Where a Gaussian must stand for the noise,
@@ -91,10 +92,13 @@ class StudentT(Independent):
         """``mean + noise``, for a Gaussian noise of the same variance."""
         return mean + self._noise(self._variance(scale, dof))
 
-    def corrected(self, **ports: Any) -> tuple[Gaussian, Reweighted]:
+    def corrected(self, ahead: Ahead | None = None, **ports: Any) -> tuple[Gaussian, Reweighted]:
         """As `reweighted`, for a belief that holds the noise of `forward` in place of this one."""
+        x, likelihood, constant, seen = self._terms_by_output(0, ports)
         sites = Site.normal(self._variance(ports["scale"], ports["dof"]))
-        return self._reweighted(self.terms(**ports), sites=sites)
+        # A site that stays, as where nothing reads the child, must not gain the constant.
+        sites = sites._replace(value=sites.value - constant)
+        return x, one_at_a_time(x, scalar.match, likelihood, seen, sites, ahead)
 
     def draw(self, noise: Array, mean: Array, scale: Array, dof: Array) -> Array:
         """Bailey's polar method. The noise's first digits give the radius, the rest the angle."""

@@ -4,6 +4,7 @@ Many outputs of a few sources are cheap to work on there. Each output is one lin
 sources, and matching its moments is a rank-one update of their root (Potter's).
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from factorgraph.messages.gaussian import Extent, Gaussian, Root, cleared, stack
 SETTLED, MOST_SWEEPS = 0.02, 12
 #: An output is left as it is if its own term is all but this share of what is known about it.
 ALONE = 1e-9
+#: What stands in for a precision that would be none, or less, is this share of the others.
+FAINT = 1e-6
 
 #: ``match(numbers, mean, variance, flat)`` multiplies a belief about one output by its term. It
 #: returns the log mass, the change in the mean, and the new variance.
@@ -73,6 +76,22 @@ class Site(NamedTuple):
         return cls(0.0, -0.5 * np.log(variance) - HALF_LOG_TWO_PI, 0.0, 1 / variance)
 
 
+class Ahead(NamedTuple):
+    """What later readings say about an output: a log likelihood's derivatives `at` some value."""
+
+    at: Array
+    slope: Array
+    precision: Array
+
+
+def marginals(vector: Gaussian | Array) -> tuple[Array, Array]:
+    """Return the mean and the variance of each component. That of an array is the number 0."""
+    if not isinstance(vector, Gaussian):
+        return vector, 0.0
+    squares = [(root * root).sum(-2) for root in vector.roots.values()]
+    return vector.mean, sum(squares, np.zeros(vector.size))
+
+
 def sources_of(vector: Gaussian) -> Gaussian:
     """Return the sources behind a vector, end to end, as a vector in their own right."""
     sizes = {source: root.shape[-2] for source, root in vector.roots.items()}
@@ -80,7 +99,12 @@ def sources_of(vector: Gaussian) -> Gaussian:
 
 
 def one_at_a_time(
-    outputs: Gaussian, match: Match, numbers: Tree, seen: Array, sites: Site | None = None
+    outputs: Gaussian,
+    match: Match,
+    numbers: Tree,
+    seen: Array,
+    sites: Site | None = None,
+    ahead: Ahead | None = None,
 ) -> Reweighted:
     """Multiply a belief by a term for each of some outputs, by expectation propagation.
 
@@ -94,6 +118,9 @@ def one_at_a_time(
         (..., p): which outputs have a term.
     sites
         Gaussians (..., p) that the belief includes already in place of the terms.
+    ahead
+        (..., p). Moments are matched under this as well, and it is then divided out again. Unless
+        it is zero, the mass that comes back means nothing.
     """
     p, sizes = outputs.size, [root.shape[-2] for root in outputs.roots.values()]
     R, E = (linalg.join([*x.values()], -2, 2) for x in (outputs.roots, outputs.extent.roots))
@@ -108,7 +135,7 @@ def one_at_a_time(
     def by_output(x: Array) -> Array:
         return np.moveaxis(np.broadcast_to(x, (*lead, p)), -1, 0)
 
-    each = tree.apply(by_output, (outputs.mean, numbers, seen))
+    each = tree.apply(by_output, (outputs.mean, numbers, seen, ahead))
     columns = np.moveaxis(R, -1, 0), np.moveaxis(E, -1, 0)
 
     def sweep(_: Array, state: tuple[Tree, ...]) -> tuple[Tree, ...]:
@@ -132,6 +159,29 @@ def one_at_a_time(
     return loop(MOST_SWEEPS, sweep, state, until=lambda state: state[2] < SETTLED)[0]
 
 
+def _looking_ahead(
+    match: Match,
+    ahead: Ahead,
+    used: Array,
+    numbers: Tree,
+    mean: Array,
+    variance: Array,
+    flat: Array,
+) -> tuple[Array, Array, Array]:
+    """As `match`, under the belief times what lies ahead, wherever that product is proper."""
+    own = np.where(flat, 0.0, 1 / variance)
+    helps = used & (own + ahead.precision > 0.1 * own)
+    slope, precision = (np.where(helps, x, 0.0) for x in (ahead.slope, ahead.precision))
+    both = np.where(helps, 1 / (own + precision), variance)
+    slope = slope - precision * (mean - ahead.at)
+    log_mass, moved, left = match(numbers, mean + slope * both, both, flat & ~helps)
+    moved = moved + slope * both
+    # A heavy tail may widen the belief by more than a filter can hold.
+    least = np.where(precision == 0, 0.0, np.maximum(0.1 * np.minimum(own, 1 / left), FAINT / left))
+    left = 1 / np.maximum(1 / left - precision, least)
+    return log_mass, moved - (slope - precision * moved) * left, left
+
+
 def _update(
     before: Reweighted,
     match: Match,
@@ -140,6 +190,7 @@ def _update(
     offset: Array,
     numbers: Tree,
     seen: Array,
+    ahead: Ahead | None,
     site: Site,
 ) -> tuple[Reweighted, Site, Array]:
     """Replace one output's site. Also return how far the output moved, or one for a first site."""
@@ -155,6 +206,10 @@ def _update(
     # The cavity is the belief without the site.
     gap, share = mean - site.at, 1 - site.precision * variance
     used = seen & (share > ALONE)
+    if ahead is not None:
+        used = used | (seen & (abs(share) <= ALONE) & (ahead.precision * variance > FAINT))
+        share = np.where(abs(share) <= ALONE, FAINT, share)
+        match = functools.partial(_looking_ahead, match, ahead, used)
     share, pull = np.where(used, share, 1.0), site.precision * gap - site.slope
     wide = np.where(used, variance / share, 1e-200)
     log_mass, moved, left = match(numbers, np.where(used, mean + pull * wide, 0.0), wide, free)

@@ -12,7 +12,7 @@ from factorgraph.expressions import Affine
 from factorgraph.factor import Factor
 from factorgraph.messages import sources
 from factorgraph.messages.gaussian import OWN, Gaussian, stack
-from factorgraph.messages.sources import Reweighted, Site
+from factorgraph.messages.sources import Ahead, Reweighted, marginals
 from factorgraph.nodes.custom import scalar
 from factorgraph.rules import Required
 
@@ -83,9 +83,17 @@ class Independent(Factor):
         logs = scalar.average(lambda each, at: each.log(at), likelihood, *marginals(x))
         return np.where(seen, logs + constant, 0.0).sum(-1)
 
-    def reweighted(self, members: int = 0, **ports: Any) -> tuple[Gaussian, Reweighted]:
+    def argument(self, members: int = 0, **ports: Any) -> Gaussian:
+        """What the terms are functions of."""
+        return self._terms_by_output(members, ports).argument
+
+    def reweighted(
+        self, members: int = 0, ahead: Ahead | None = None, **ports: Any
+    ) -> tuple[Gaussian, Reweighted]:
         """The terms' argument, and the belief about its sources times each term in turn."""
-        return self._reweighted(self.terms(**ports), members)
+        x, likelihood, constant, seen = self._terms_by_output(members, ports)
+        found = sources.one_at_a_time(x, scalar.match, likelihood, seen, ahead=ahead)
+        return x, found._replace(log_mass=found.log_mass + np.where(seen, constant, 0.0).sum(-1))
 
     def tilted(self, **ports: Any) -> tuple[Array, Array, Array]:
         """The moments of the unknown ports, as their sources move."""
@@ -94,19 +102,12 @@ class Independent(Factor):
         whole = found.moved(whole, argument, "tilted")
         return found.log_mass, whole.mean, whole.cov
 
-    def _reweighted(
-        self, terms: Terms, members: int = 0, sites: Site | None = None
-    ) -> tuple[Gaussian, Reweighted]:
+    def _terms_by_output(self, members: int, ports: dict[str, Any]) -> Terms:
+        """Return the terms with an argument for each, those of a plate's `members` end to end."""
+        terms = self.terms(**ports)
         if terms.argument.size < self.size:
             terms = terms._replace(argument=terms.argument.scaled(np.ones(self.size)))
-        if members:
-            terms = _end_to_end(terms, members, self.size)
-        x, likelihood, constant, seen = terms
-        if sites is not None:  # one that stays, as where nothing reads the child, gains no constant
-            sites = sites._replace(value=sites.value - constant)
-            return x, sources.one_at_a_time(x, scalar.match, likelihood, seen, sites)
-        found = sources.one_at_a_time(x, scalar.match, likelihood, seen)
-        return x, found._replace(log_mass=found.log_mass + np.where(seen, constant, 0.0).sum(-1))
+        return _end_to_end(terms, members, self.size) if members else terms
 
     def _noise(self, variance: Array, shared: Array = None) -> Gaussian:
         """Return independent noise for each output, plus any that has the covariance `shared`."""
@@ -115,14 +116,6 @@ class Independent(Factor):
             return Gaussian.of(np.zeros(self.size), {OWN: np.sqrt(variance) * np.eye(self.size)})
         root = linalg.cholesky(variance * np.eye(self.size) + shared)
         return Gaussian.of(np.zeros(self.size), {OWN: root})
-
-
-def marginals(vector: Gaussian | Array) -> tuple[Array, Array]:
-    """Return the mean and the variance of each component. That of an array is the number 0."""
-    if not isinstance(vector, Gaussian):
-        return vector, 0.0
-    squares = [(root * root).sum(-2) for root in vector.roots.values()]
-    return vector.mean, sum(squares, np.zeros(vector.size))
 
 
 def _end_to_end(terms: Terms, members: int, size: int) -> Terms:

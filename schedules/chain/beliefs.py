@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -109,12 +109,25 @@ class BeliefBinding(ChainBinding):
             self.losses = Edge(
                 "losses", Loss(Spec(), Spec()), self.arrangement.dims(True), fill=0.0
             )
+        self.refinement = None
+        if smoother and any(factor.has.reweighted for factor in problem.template.factors):
+            from factorgraph.schedules.chain.refinement import Refinement
+
+            self.refinement = Refinement(self) or None
         steps = self.sweep(functools.partial(self._forward, answering=not smoother))
+        if smoother and self.refinement:
+            steps.append(self.refinement.passes(smoother))
         self.ending = Ending(self) if grounding.along == TIME and not drawing else None
         steps += self.ending.steps if self.ending else []
         if smoother:
             steps += self.smoothing(smoother)
         self.assemble(steps, threaded=True)
+
+    def load(self, problem: Problem) -> Workspace:
+        """Return a workspace that holds a problem's data and numbers."""
+        if self.refinement is not None:
+            problem = replace(problem, axes=self.refinement.among(problem.axes))
+        return super().load(problem)
 
     def result(self, problem: Problem, workspace: Workspace) -> "ChainPosterior":
         """Return the posterior."""
@@ -142,7 +155,7 @@ class BeliefBinding(ChainBinding):
                     bookkeeping=True,
                 )
             )
-        return work.sends
+        return work.sends + (self.refinement.records(work) if self.refinement else [])
 
     def _noise(self, owner: Hashable, size: int) -> Edge:
         edge = Edge(f"noise of {owner}", Spec((size,)), self.arrangement.dims(True))

@@ -32,6 +32,11 @@ class Plate:
         return f"{self.factor} x {len(self.members)}"
 
 
+def members(subject: Instance | Plate) -> tuple[Instance, ...]:
+    """Return the instances that one move applies."""
+    return subject.members if isinstance(subject, Plate) else (subject,)
+
+
 def tables(instances: Sequence[Instance]) -> list[Instance | Plate]:
     """Group the instances without hidden reals that give potentials over the same slots."""
     groups = _grouped({each: (each.factor, each.discretes) for each in instances if _plain(each)})

@@ -39,13 +39,16 @@ def belief_so_far(
     known = {**(latest.position if latest else {}), **asked}
     position = {dim: known.get(dim, 0) for dim in (*binding.grounding.batch, along)}
     frontiers = {e: e.view.frontier for e in sites.writers if isinstance(e.view, ForwardFamily)}
-    leaving = sites.last_write(list(frontiers), position, (AFTER,))
+    # Passes that refine overwrite the messages, so the belief then takes a run of its own.
+    leaving = sites.last_write(
+        list(frontiers), position, cursor.at if binding.refinement else (AFTER,)
+    )
     if leaving is None or leaving[0][:-1] > cursor.at:
         raise ScheduleError(
             f"No message has reached {along} {position[along]} yet, so there is no belief about "
             f"{variable.name!r} there. Go on with run.until({along}={position[along]})."
         )
-    if answer := binding.answers.get(variable.name):
+    if not binding.refinement and (answer := binding.answers.get(variable.name)):
         own = {dim: i for dim, i in position.items() if answer.timed or dim != along}
         ready = sites.last_write(list(answer.edges.values()), own, (AFTER,))
         forward, frontier = leaving[1].edge.at(position), frontiers[leaving[1].edge]

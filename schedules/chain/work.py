@@ -43,6 +43,7 @@ class Context:
     `by_max` maximises over discrete slots in place of summing. With `noise`, each Gaussian factor
     is shifted by a draw of its own noise, which makes the posterior mean a posterior sample. With
     `draws`, which gives an edge of so many standard normals, the backward pass draws the reals.
+    `ahead` has, for some instances, what later readings say about them; see `refinement`.
     """
 
     port_inputs: PortInputs
@@ -52,6 +53,7 @@ class Context:
     noise: Callable[[Instance], Edge] | None = None
     draws: Callable[[int], Edge] | None = None
     groups: dict[range, Edge] = field(default_factory=dict)
+    ahead: dict[tuple[Instance, ...], Edge] = field(default_factory=dict)
 
 
 class SliceTable(NamedTuple):
@@ -76,6 +78,8 @@ class SliceWork(Sender):
         self.updates: dict[SliceClique, Edge] = {}
         #: For each clique: counts of the flat entries that were fixed before its update.
         self.resolved: dict[SliceClique, list[Any]] = {clique: [] for clique in phase.cliques}
+        #: The `Tilt` of each instance, or plate of them, that has a `reweighted` rule.
+        self.tilts: dict[tuple[Instance, ...], Edge] = {}
         self.modes = {clique: clique.modes for clique in phase.cliques}
         #: The number of the table that holds each clique's likelihood.
         self.likelihoods: dict[SliceClique, int] = {}
@@ -339,9 +343,11 @@ class SliceWork(Sender):
             ports = port_inputs.stacked(subject.members, modes, vectors)
         else:
             ports = port_inputs.ports(subject, modes, vectors)
+        ports["ahead"] = None if modes else self.context.ahead.get(plates.members(subject))
         rule = functools.partial(rules.reweigh, own, (kind, subject))
         view = TiltFamily(self.labels, modes, subject)
         edge = self.send(str(subject), "match moments", rule, [ports, vectors], view, factor)
+        self.tilts[plates.members(subject)] = edge
         self.resolved[clique].append(part(edge, "resolved"))
         return self._tilted(edge, modes, vectors)
 

@@ -60,11 +60,11 @@ def on_a_grid(xs, prior, step, logs):
     return mean, np.sqrt(np.array(forward) @ xs**2 - mean**2), evidence
 
 
-def assert_near(post, expected, within):
+def assert_near(post, expected, within, nats=None):
     mean, std, evidence = expected
     assert (abs(post["x"].values[:, 0] - mean) < within * std).all()
     assert (abs(post["x"].std.values[:, 0] / std - 1) < within).all()
-    assert abs(post.log_evidence - evidence) < within
+    assert abs(post.log_evidence - evidence) < (nats or within)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -105,9 +105,10 @@ def test_a_series_of_counts_agrees_with_a_grid(prior, y):
         xs, first, stats.norm(0, 0.1**0.5).pdf, KINDS["poisson"][1](y[:, None], xs)
     )
     g = level(Poisson, prior)
-    if y[0] or prior == 1:
-        assert_near(fg.infer(g, {"y": y}), expected, 0.12)
-    else:
+    post, filtered = (fg.infer(g, {"y": y}, x, compiled=False) for x in (None, schedules.Filter()))
+    assert_near(post, expected, 0.04, 1.0)
+    assert post.log_evidence == filtered.log_evidence
+    if prior is None:
         how = schedules.ExpectationPropagation(damping=0.2, tol=1e-4)
         assert_near(fg.infer(g, {"y": y}, how, compiled=False), expected, 0.03)
 
@@ -116,7 +117,7 @@ def test_a_wild_outlier_is_ignored():
     xs, y = np.linspace(-5, 6, 300), np.array([0.1, 0.3, 1e6, 0.2, -0.4, 0.6, 0.5, np.nan, 1])
     logs, step = KINDS["student"][1](y[:, None], xs), stats.norm(0, 0.1**0.5).pdf
     post = fg.infer(level(KINDS["student"][0], 1.0), {"y": y})
-    assert_near(post, on_a_grid(xs, stats.norm.pdf(xs), step, logs), 0.1)
+    assert_near(post, on_a_grid(xs, stats.norm.pdf(xs), step, logs), 0.01, 0.1)
 
 
 def test_heavy_tailed_process_noise_follows_a_jump():
@@ -126,7 +127,7 @@ def test_heavy_tailed_process_noise_follows_a_jump():
     xs, data = np.linspace(-3, 11, 500), np.array([0.1, 0.3, 0, 0.2, 8, 8.3, 7.9, np.nan, 8])
     logs = stats.norm.logpdf(data[:, None], xs, 0.3)
     expected = on_a_grid(xs, np.ones(len(xs)), stats.t(3, 0, 0.1).pdf, logs)
-    assert_near(fg.infer(g, {"y": data}), expected, 0.1)
+    assert_near(fg.infer(g, {"y": data}), expected, 0.05, 0.1)
 
 
 def test_many_outputs_give_the_posterior_of_a_grid_in_any_order_and_layout():
@@ -181,6 +182,19 @@ def test_modes_gaps_batches_streams_and_executors_agree():
     assert np.isclose(last.log_evidence, whole.log_evidence[0])
     ahead = fg.infer(g, {"y": y[0]}).forecast(2)["y"]
     assert np.allclose(live.predict(2)["y"].mean, ahead.mean, rtol=0.02)
+
+
+def test_a_smoother_of_a_batch_can_be_stepped_and_compiled():
+    g, y = (
+        level(Poisson, None),
+        xr.DataArray([[0, 0, 3, np.nan], [1e6, 1e6, 0, 0]], dims=("run", "time")),
+    )
+    whole = fg.infer(g, {"y": y}, compiled=True)
+    run = fg.start(g, {"y": y[0].values}, compiled=False)
+    run.until(time=2)
+    so_far = fg.infer(g, {"y": y[0].values}, schedules.Filter())["x"].values[1]
+    assert np.allclose(run.belief("x", time=1).mean, so_far)
+    assert np.allclose(run.finish()["x"].values, whole["x"].values[0])
 
 
 def test_forecasts_and_gaps_have_the_moments_of_a_lognormal_rate_and_draw_whole_numbers():

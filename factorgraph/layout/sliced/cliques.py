@@ -144,8 +144,9 @@ def _moves(
             move = Move("constrain" if name == "forward" else "tilt", factor)
             (last if factor.factor.has.reweighted else moves).append(move)
     for each in (x for kind, x in moves if kind == "define" and x.factor.has.corrected):
-        read = sum(each.defines in other.reals for other in instances) > 1
-        last += [Move("correct", each)] * (read or each.defines.name in grounding.observed)
+        name = each.defines.name
+        if len(grounding.template.refs[name]) > 1 or name in grounding.observed:
+            last.append(Move("correct", each))
     return moves + last
 
 

@@ -237,7 +237,7 @@ class Binomial(_Counts):
             return trials * p + self._noise(trials * p * q)
         # The chances of some short runs of outcomes are the moments of p and of its derivatives.
         cases = Successes(*np.array([[1.0, 0, 1, 2], [0, 1, 1, 1]]))
-        found = scalar.match(cases, mean[..., None], variance[..., None] + 1e-200)[0]
+        found = scalar.tilted(cases, mean[..., None], variance[..., None] + 1e-200)[0]
         p, q, pq, ppq = np.moveaxis(np.exp(found), -1, 0)
         slope, bend = trials * pq, trials * (pq - 2 * ppq)
         rest = trials**2 * (p * q - pq) - slope * slope * variance - (bend * variance) ** 2 / 2

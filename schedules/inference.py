@@ -113,7 +113,9 @@ def sample(
     With `n`, the draws lie along a new dimension ``sample``. `seed` is anything that
     `numpy.random.default_rng` takes, and the other arguments are as for `infer`. Given readings of
     a switching chain with too many paths to try, the draws rest on a filter that merges histories.
+    Random parameters are drawn too, from their priors if the data hold nothing but inputs.
     """
     problem = Problem.read(graph, data, sizes, parameters, compiled=compiled)
-    problem.template.require_fixed_parameters("fg.sample")
+    if problem.template.random:
+        return routing.for_marginals(problem).sample(problem, n, seed)
     return routing.samples(problem, n, seed)

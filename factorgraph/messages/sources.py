@@ -4,7 +4,6 @@ Many outputs of a few sources are cheap to work on there. Each output is one lin
 sources, and matching its moments is a rank-one update of their root (Potter's).
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -24,9 +23,9 @@ ALONE = 1e-9
 #: What stands in for a precision that would be none, or less, is this share of the others.
 FAINT = 1e-6
 
-#: ``match(numbers, mean, variance, flat)`` multiplies a belief about one output by its term. It
-#: returns the log mass, the change in the mean, and the new variance.
-Match = Callable[[Tree, Array, Array, Array], tuple[Array, Array, Array]]
+#: ``match(numbers, mean, variance, flat, ahead)`` multiplies a belief about one output by its
+#: term. It returns the log mass, the change in the mean, and the new variance.
+Match = Callable[[Tree, Array, Array, Array, Tree], tuple[Array, Array, Array]]
 
 
 class Reweighted(NamedTuple):
@@ -159,29 +158,6 @@ def one_at_a_time(
     return loop(MOST_SWEEPS, sweep, state, until=lambda state: state[2] < SETTLED)[0]
 
 
-def _looking_ahead(
-    match: Match,
-    ahead: Ahead,
-    used: Array,
-    numbers: Tree,
-    mean: Array,
-    variance: Array,
-    flat: Array,
-) -> tuple[Array, Array, Array]:
-    """As `match`, under the belief times what lies ahead, wherever that product is proper."""
-    own = np.where(flat, 0.0, 1 / variance)
-    helps = used & (own + ahead.precision > 0.1 * own)
-    slope, precision = (np.where(helps, x, 0.0) for x in (ahead.slope, ahead.precision))
-    both = np.where(helps, 1 / (own + precision), variance)
-    slope = slope - precision * (mean - ahead.at)
-    log_mass, moved, left = match(numbers, mean + slope * both, both, flat & ~helps)
-    moved = moved + slope * both
-    # A heavy tail may widen the belief by more than a filter can hold.
-    least = np.where(precision == 0, 0.0, np.maximum(0.1 * np.minimum(own, 1 / left), FAINT / left))
-    left = 1 / np.maximum(1 / left - precision, least)
-    return log_mass, moved - (slope - precision * moved) * left, left
-
-
 def _update(
     before: Reweighted,
     match: Match,
@@ -209,10 +185,12 @@ def _update(
     if ahead is not None:
         used = used | (seen & (abs(share) <= ALONE) & (ahead.precision * variance > FAINT))
         share = np.where(abs(share) <= ALONE, FAINT, share)
-        match = functools.partial(_looking_ahead, match, ahead, used)
+        ahead = tree.apply(lambda x: np.where(used, x, 0.0), ahead)
     share, pull = np.where(used, share, 1.0), site.precision * gap - site.slope
     wide = np.where(used, variance / share, 1e-200)
-    log_mass, moved, left = match(numbers, np.where(used, mean + pull * wide, 0.0), wide, free)
+    log_mass, moved, left = match(
+        numbers, np.where(used, mean + pull * wide, 0.0), wide, free, ahead
+    )
     change, shrink = np.where(used, pull * wide + moved, 0.0), np.where(used, left / variance, 1.0)
     gained = log_mass - site.value - gap * (site.slope - 0.5 * site.precision * gap)
     gained = gained + 0.5 * (pull * pull * wide - np.log(share))

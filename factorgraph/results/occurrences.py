@@ -67,13 +67,7 @@ def believed(
         hidden[factor] = [ref for i, ref in enumerate(refs) if not any(map(ref.same, refs[:i]))]
         if refs and all(Occurrences(problem, factor).shape):
             asked[factor] = hidden[factor]
-    if hasattr(posterior, "within"):
-        beliefs = posterior.within(asked)
-    else:
-        single = (
-            f for f in asked if all(type(x) is int for r in asked[f] for x in r.picks.values())
-        )
-        beliefs = {factor: posterior.joint(*asked[factor]) for factor in single}
+    beliefs = posterior.within(asked)
     with np.errstate(all="ignore"):
         return [
             Believed(problem, factor, hidden[factor], beliefs.get(factor), since)

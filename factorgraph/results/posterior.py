@@ -9,6 +9,7 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.errors import GraphError, ImproperError, ScheduleError
+from factorgraph.factor import Factor
 from factorgraph.indexes.axes import Axes
 from factorgraph.labels import side_by_side
 from factorgraph.results.beliefs import (
@@ -146,6 +147,17 @@ class Posterior(Predicting, ABC):
                 if least > (size := self.problem.axes.sizes.get(dim, least)):
                     raise GraphError(f"There is no {ref}: {dim!r} has only {size} entries.")
         return self._belief(refs)
+
+    def within(self, asked: Mapping[Factor, Sequence[Ref]]) -> dict[Factor, Belief]:
+        """Return the joint belief about some of each factor's references, wherever it occurs.
+
+        A factor is left out if its references pick members in a way that has no joint belief here.
+        """
+        return {
+            factor: self.joint(*refs)
+            for factor, refs in asked.items()
+            if all(isinstance(at, int) for ref in refs for at in ref.picks.values())
+        }
 
     def given(self, *modes: str | Ref) -> "ConditionalBeliefs":
         """Return the beliefs for each state of discrete variables: ``post.given(s)["x"].mean``."""

@@ -14,6 +14,7 @@ from factorgraph.engine.control import cond, loop
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.messages import quadrature
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
+from factorgraph.messages.sources import Ahead
 
 #: The points for a product that is nearly Gaussian, and for any other.
 FEW, MANY = 16, 160
@@ -21,6 +22,9 @@ FEW, MANY = 16, 160
 REACH = 9.0
 #: The most steps towards the mode. Doubling and then halving them crosses any gap.
 MOST_STEPS = 400
+#: A heavy tail can ask for a negative precision, which a filter cannot hold. So a belief keeps this
+#: share of its own precision, and of the likelihood's curvature.
+RETAINED = 0.3
 
 
 class Likelihood(Protocol):
@@ -42,6 +46,24 @@ class Likelihood(Protocol):
 
 
 def match(
+    likelihood: Likelihood, mean: Array, variance: Array, flat: Array, ahead: Ahead | None
+) -> tuple[Array, Array, Array]:
+    """As `tilted`. With what lies `ahead`, match moments under that too, and divide it out."""
+    if ahead is None:
+        return tilted(likelihood, mean, variance, flat)
+    own = np.where(flat, 0.0, 1 / variance)
+    helps = own + ahead.precision > RETAINED * own
+    slope, precision = (np.where(helps, x, 0.0) for x in (ahead.slope, ahead.precision))
+    both = np.where(helps, 1 / (own + precision), variance)
+    slope = slope - precision * (mean - ahead.at)
+    log_mass, moved, left = tilted(likelihood, mean + slope * both, both, flat & ~helps)
+    moved = moved + slope * both
+    least = RETAINED * (own + likelihood.slopes(mean + moved)[1])
+    left = 1 / np.maximum(1 / left - precision, np.where(precision == 0, 0.0, least))
+    return log_mass, moved - (slope - precision * moved) * left, left
+
+
+def tilted(
     likelihood: Likelihood, mean: Array, variance: Array, flat: Array = np.False_
 ) -> tuple[Array, Array, Array]:
     """Return the log mass of ``N(mean, variance)`` times a likelihood, its shift and its variance.

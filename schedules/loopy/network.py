@@ -93,11 +93,11 @@ class RuleGroup:
         def lanes(array: np.ndarray) -> np.ndarray:
             if array.shape[-2:] == (1, 1):
                 return array[..., 0]
-            array = array[..., rows] if array.shape[-1] > 1 else array
             core = array.shape[:-2]
             return np.broadcast_to(array, core + held.shape[1:]).reshape(*core, held[0].size)
 
-        return lanes(cavities), lanes(held), tree.apply(lanes, numbers)
+        chosen = tree.apply(lambda x: x[..., rows] if x.shape[-1] > 1 else x, numbers)
+        return lanes(cavities), lanes(held), tree.apply(lanes, chosen)
 
     def multiply(self, beliefs: np.ndarray, messages: np.ndarray) -> None:
         """Multiply messages (entries, batch, factors) into the beliefs, in place."""

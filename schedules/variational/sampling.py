@@ -85,6 +85,9 @@ def samples(
     if n is not None:
         require_count(n, "n", error=DataError)
     template, rng = problem.template, generator(seed)
+    for factor in (f for f in template.all_factors if f.has.decide and f.defines):
+        if factor.defines.variable.name not in problem.values:
+            raise DataError(f"{factor} chooses its input only in a stream. Give it in the data.")
     dim = unused("sample", {*problem.axes.sizes, *template.variables})
     many = replace(problem, axes=problem.axes.replaced(dim, n or 1), batch=(dim, *problem.batch))
     found, replaced = {}, {}

@@ -153,15 +153,16 @@ def test_many_outputs_give_the_posterior_of_a_grid_in_any_order_and_layout():
 
 
 def test_a_regression_with_flat_priors_is_near_the_maximum_likelihood():
-    sm = pytest.importorskip("statsmodels.api")
+    glm = pytest.importorskip("statsmodels.genmod.generalized_linear_model")
     rng = np.random.default_rng(1)
     X = np.c_[np.ones(60), rng.normal(size=60)]
     counts = rng.binomial(30, special.expit(X @ [0.5, 1.0]))
-    peer = sm.GLM(np.c_[counts, 30 - counts], X, sm.families.Binomial()).fit()
+    peer = glm.GLM(np.c_[counts, 30 - counts], X, glm.families.Binomial()).fit()
     g = fg.Graph()
     rows = fg.array(xr.DataArray(X, dims=("case", "b")))
     g.add(Binomial(g.real("y", over="case"), rows @ g.real("b", 2), trials=30))
-    post = fg.infer(g, {"y": counts}, compiled=False)
+    how = schedules.ExpectationPropagation(damping=0.0, tol=1e-4)
+    post = fg.infer(g, {"y": counts}, how, compiled=False)
     assert np.allclose(post["b"].values, peer.params, atol=0.1 * peer.bse.min())
     assert np.allclose(post["b"].std, peer.bse, rtol=0.01)
 

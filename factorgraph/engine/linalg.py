@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from factorgraph.engine.control import loop
+from factorgraph.engine.traced import Traced, node_of
 from factorgraph.engine.tree import Array
 
 #: A variance that cancels to this share of its terms is round-off, and counts as zero.
@@ -55,7 +56,7 @@ def outer(a: Array, b: Array) -> Array:
 def pick(array: Array, index: Array, axis: int) -> Array:
     """Return one entry along a negative `axis`, with a different `index` for each leading place."""
     places = np.indices(array.shape[:axis], sparse=True)
-    return array[(*places, index)]
+    return (Traced(node_of(array)) if isinstance(index, Traced) else array)[(*places, index)]
 
 
 def cholesky(matrix: Array, floor: Array = None) -> Array:

@@ -56,8 +56,6 @@ class TraceNode:
     attrs: Any = None
     #: The scopes inside it: a loop's body, or the branches of a `cond`.
     blocks: tuple[Scope, ...] = ()
-    #: Whether the array is known to be zero below its diagonals.
-    upper: bool = False
 
 
 class Recorder:

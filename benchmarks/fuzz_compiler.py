@@ -33,12 +33,14 @@ UNARY = """
     np.cumprod np.diff np.unwrap np.trapezoid np.sort np.median np.ptp np.nansum np.count_nonzero
     np.flip np.fliplr np.triu np.tril np.atleast_2d np.diagflat np.array np.asarray np.linalg.norm
     sp.softmax sp.log_softmax sp.logsumexp sp.logit sp.log_expit la.toeplitz la.norm
+    np.gradient np.cov np.vander np.nanmean np.isneginf np.logaddexp.reduce sp.gamma sp.log_ndtr
 """.split()  # noqa: SIM905
 BINARY = """
     np.maximum np.minimum np.arctan2 np.hypot np.logaddexp np.float_power np.logical_and
     np.logical_or np.logical_xor np.dot np.outer np.vecdot np.matvec np.vecmat sp.xlogy
     np.fmax np.fmin np.fmod np.copysign np.heaviside np.isclose np.append np.kron np.inner np.vdot
     np.convolve np.polyval np.add.outer np.linalg.cross np.linspace la.block_diag min max
+    np.correlate sp.huber sp.xlog1py
 """.split()  # noqa: SIM905
 SQUARE = """
     np.linalg.inv(q) np.linalg.det(q) np.linalg.slogdet(q)[0] np.linalg.slogdet(q)[1] la.expm(q/4)
@@ -46,6 +48,7 @@ SQUARE = """
     np.linalg.matrix_power(q,3) np.linalg.matrix_power(q,-2) la.solve_triangular(q,y,lower=True)
     np.linalg.inv(la.block_diag(q,2.0)) np.linalg.det(la.block_diag(s,q)) np.linalg.norm(q,1)
     np.linalg.norm(q,np.inf,axis=0) la.cho_solve((q,False),y) np.einsum('ii,i',q,y)
+    np.linalg.lstsq(np.tanh(q[:,1:]),np.tanh(y))[0]
     np.linalg.pinv(np.tanh(q[1:])) np.linalg.pinv(np.tanh(q))
 """.split()  # noqa: SIM905
 JOINS = "np.hstack np.vstack np.column_stack np.dstack np.block np.array".split()  # noqa: SIM905
@@ -96,6 +99,10 @@ FORMS = [
     "v = np.einsum('{subscripts}', {a}, {b})",
     "v = np.tensordot({a}, {b}, 1)",
     "v = np.roll({a}, 1, axis={axis})",
+    "v = np.{fold}({a}, where={a} > 0, initial={number})",
+    "v = np.piecewise({a}, [{a} < 0, {a} < -1], [np.exp, 2.0, np.negative])",
+    "v = np.interp({a}, [2.5, 0.0, 1.0], [1.0, -1.0, 4.0], period=3)",
+    "v = np.einsum('...i->i...', {a}); v {update} {number}",
     "v = np.tile({a}, 2)",
     "v = np.array_split({a}, 2)[1]",
     "v = np.pad({a}, 1)",
@@ -114,7 +121,7 @@ FORMS = [
     "v = {a}; v[v < {number}] {update} {any}",
     "v = {a} * 1.0 if {b}.max() > {number} else -1.0 * {a}",
     "v = {a}.max() > 0 and {b}.min() < 1 or s > 2",
-    "v = [0.5, s, 2.0][i]",
+    "v = [x[0], s, y[1]][i]",
     "v = {a}\nif {b}.sum() > 4: raise ValueError",
 ]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, 8.0, 1e3, -720.0, 1e-300, np.inf, -np.inf, np.nan]

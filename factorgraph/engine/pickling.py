@@ -383,7 +383,8 @@ def _changing(step: Any, change: Callable[[Any], Any]) -> Any:
 
 def _changed(value: Any, change: Callable[[Any], Any], depth: int) -> Any:
     of = type(value)
-    if of not in (tuple, list, dict):
+    named = issubclass(of, tuple) and hasattr(of, "_make")
+    if not named and of not in (tuple, list, dict):
         return change(value)
     if not depth or len(value) > _LONGEST:
         return value
@@ -391,4 +392,6 @@ def _changed(value: Any, change: Callable[[Any], Any], depth: int) -> Any:
     after = [_changed(item, change, depth - 1) for item in before]
     if all(map(operator.is_, before, after)):
         return value
+    if named:
+        return of._make(after)
     return dict(zip(value, after, strict=True)) if of is dict else of(after)

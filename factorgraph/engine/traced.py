@@ -99,6 +99,8 @@ class Traced(NDArrayOperatorsMixin):
         ):
             return lambda *args, **options: call(getattr(np, name), (self, *args), options)
         if _direct() and name[0] != "_" and hasattr(np.ndarray, name):
+            if self.value is not None:
+                return getattr(self.value, name)
             raise TraceError(f"an array's {name} cannot be compiled")
         raise AttributeError(f"a traced array has no {name!r}")
 
@@ -124,10 +126,15 @@ class Traced(NDArrayOperatorsMixin):
     def __int__(self) -> int:
         return int(float(self) if self.value is None else self.value)
 
-    def __round__(self, digits: None = None) -> Array:
-        if digits is not None or self.ndim or self.boxed:
-            raise TraceError("this use of round cannot be compiled; use np.round")
-        return np.rint(self).astype(int) if self.dtype == float else self
+    def __hash__(self) -> int:
+        if self.ndim or self.boxed or self.dtype != int or not _direct():
+            raise TypeError("a traced array cannot be the key of a dict or the member of a set")
+        return hash(self.__index__())
+
+    def __round__(self, digits: int | None = None) -> Array:
+        if self.ndim or self.boxed:
+            raise TypeError("round() takes one number")
+        return np.round(self).astype(int) if digits is None else np.round(self, digits)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -192,9 +199,9 @@ class Traced(NDArrayOperatorsMixin):
 
     __copy__ = __deepcopy__
 
-    def flatten(self) -> "Traced":
+    def flatten(self, order: str = "C") -> "Traced":
         """Return a copy with one axis."""
-        return self.reshape(-1).copy()
+        return self.reshape(-1, order=order).copy()
 
     def item(self) -> Any:
         """Return the only element."""
@@ -203,6 +210,10 @@ class Traced(NDArrayOperatorsMixin):
     def tolist(self) -> Any:
         """Return the elements in nested lists."""
         return [row.tolist() if self.ndim > 1 else row for row in self] if self.ndim else self[()]
+
+    def sort(self, *args: Any, **options: Any) -> None:
+        """Sort in place."""
+        self[...] = call(np.sort, (self, *args), options)
 
     def fill(self, value: Any) -> None:
         """Set every element."""
@@ -379,7 +390,7 @@ def _as_numpy(name: str, original: Any, args: Any, options: Any) -> Array:
         blanks, named = tree.apply(blank, (args, options))
         expected = original(*blanks, **named)
         if isinstance(original, np.ufunc):
-            kept, real = (int, float), expected.dtype == float
+            kept, real = (int, float), tree.leaves(expected)[0].dtype == float
             args = [x if type(x) in kept else Traced(node_of(x)) for x in args]
             args = [x.astype(float) if real and type(x) not in kept else x for x in args]
         found = FUNCTIONS[name](*args, **options)
@@ -416,6 +427,10 @@ def _blank(invertible: bool, value: Any) -> Any:
 def _linked(name: str, original: Any, args: Any, options: Any, result: Tree) -> Tree:
     """Return a call's result, with each array tied to the argument whose memory it shares."""
     source, rest = (args[0], args[1:]) if args else (None, ())
+    if name == "einsum" and len(args) == 2 and isinstance(rest[0], Traced):  # it may be a view
+        if isinstance(result := writable(result), Traced) and result.boxed:
+            rest[0].share(result, None)
+        return result
     if not (isinstance(source, Traced) and (source.ndim or source.boxed)):
         return tree.apply(writable, result)
     if result is source.value:

@@ -87,6 +87,38 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
 
 
 @implements
+def _piecewise(x: Any, condlist: Sequence[Any], funclist: Sequence[Any]) -> Array:
+    x = lift(x)
+    pieces = [lift(f(x) if callable(f) else f).astype(x.dtype) for f in funclist]
+    default = pieces.pop() if len(pieces) > len(condlist) else False
+    return _select(condlist[::-1], pieces[::-1], default)
+
+
+@implements
+def _choose(a: Any, choices: Sequence[Any]) -> Array:
+    a = lift(a)
+    doubt((a < 0) | (a >= len(choices)))
+    return _select([a == i for i in range(len(choices))], choices, False)
+
+
+@implements
+def _gamma(x: Array) -> Array:
+    doubt(x <= 0)
+    return np.exp(_gammaln(x))
+
+
+@implements
+def _log_ndtr(x: Array) -> Array:
+    """Far below zero, where the normal distribution function underflows, its asymptotic series."""
+    tail = FUNCTIONS["ndtr"](x)
+    r, series = 1 / (x * x), 1.0
+    for odd in (11, 9, 7, 5, 3, 1):
+        series = 1 - odd * r * series
+    far = np.log(series / -x) - 0.5 * (x * x + math.log(2 * math.pi))
+    return _select([x < -30, x < 0], [far, np.log(tail)], np.log1p(-FUNCTIONS["ndtr"](-x)))
+
+
+@implements
 def _logaddexp(a: Any, b: Any) -> Array:
     high, low = np.where(a > b, a, b), np.where(a > b, b, a)
     return high + np.log1p(np.exp(np.where(np.isinf(high) & (low == low), -np.inf, low - high)))
@@ -223,6 +255,13 @@ FUNCTIONS.update(
     isnan=lambda a: a != a,
     isfinite=lambda a: abs(a) < np.inf,
     isinf=lambda a: abs(a) == np.inf,
+    isposinf=lambda a: lift(a) == np.inf,
+    isneginf=lambda a: lift(a) == -np.inf,
+    divmod=lambda a, b: (a // b, a % b),
+    huber=lambda d, r: _select([d < 0, abs(r) <= d], [np.inf, 0.5 * r * r], d * (abs(r) - 0.5 * d)),
+    xlog1py=lambda x, y: np.where(
+        (x == 0) & (abs(y + 1) == np.inf) | (x == 0) & (y <= -1), 0.0, x * np.log1p(y)
+    ),
     allclose=lambda *args, **options: _isclose(*args, **options).all(),
     **dict.fromkeys(["deg2rad", "radians"], lambda a: a * (math.pi / 180)),
     **dict.fromkeys(["rad2deg", "degrees"], lambda a: a * (180 / math.pi)),

@@ -137,6 +137,18 @@ def _linalg_pinv(a: Any) -> Array:
 
 
 @implements
+def _linalg_lstsq(a: Any, b: Any, rcond: None = None) -> tuple[Any, ...]:
+    """At full rank. A function that computes with the singular values cannot be traced."""
+    a, b = real(a), real(b)
+    if rcond is not None:
+        raise TraceError("lstsq cannot be compiled with rcond")
+    _doubt_unless_finite(b)
+    x, (m, n) = _linalg_pinv(a) @ b, a.shape
+    misses = np.atleast_1d(((b - a @ x) ** 2).sum(0)) if m > n else np.zeros(0)
+    return x, misses, np.int32(min(m, n)), object()
+
+
+@implements
 def _scipy_expm(a: Any) -> Array:
     """Taylor's series of the matrix scaled by a power of two, and then as many squarings."""
     a = real(a)
@@ -188,6 +200,7 @@ def _scipy_cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Array:
 
 FUNCTIONS.update(
     scipy_inv=lambda a: _linalg_inv(checked(a)),
+    scipy_cho_factor=lambda a, lower=False: (_linalg_cholesky(checked(a), upper=not lower), lower),
     scipy_pinv=_linalg_pinv,
     scipy_det=lambda a: _linalg_det(checked(a)),
     scipy_cholesky=lambda a, lower=False: _linalg_cholesky(checked(a), upper=not lower),

@@ -97,7 +97,15 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Array:
 
 
 @implements
-def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+def _interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Array:
+    if period is not None:
+        x, xp, fp = real(x) % abs(period), real(xp) % abs(period), real(fp)
+        order = _argsort(xp)
+        xp, fp = xp[order], fp[order]
+        around = np.concatenate([xp[-1:] - abs(period), xp, xp[:1] + abs(period)])
+        return _interp(x, around, np.concatenate([fp[-1:], fp, fp[:1]]))
     after = _searchsorted(xp, x, "right")
     x, xp, fp = real(x), real(xp), real(fp)
     if len(xp) < 2:

@@ -52,8 +52,6 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Array:
     arrays = [lift(x) for x in operands]
     terms, output = _indices(subscripts, [x.ndim for x in arrays])
     of = widest([x.node for x in arrays])
-    if len(arrays) == 1 and set(output) == set(terms[0]):
-        raise TraceError("an einsum that returns a view cannot be compiled")
     letters = list(dict.fromkeys(output + "".join(terms)))
     total: Array = None
     for i, (term, array) in enumerate(zip(terms, arrays, strict=True)):
@@ -129,6 +127,15 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Array:
 
 
 @implements
+def _vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
+    x = lift(x)
+    powers = [np.ones_like(x)]
+    while len(powers) < (len(x) if N is None else N):
+        powers.append(powers[-1] * x)
+    return np.stack(powers if increasing else powers[::-1], -1)
+
+
+@implements
 def _polyval(p: Any, x: Any) -> Array:
     x = lift(x)
     total = np.zeros_like(x)
@@ -149,6 +156,7 @@ FUNCTIONS.update(
     matvec=lambda a, x: (x[..., None, :] @ a.mT)[..., 0, :],
     vecmat=lambda x, a: (x[..., None, :] @ a)[..., 0, :],
     vecdot=lambda a, b: (lift(a) * lift(b)).sum(-1),
+    correlate=lambda a, v: _convolve(a, lift(v)[::-1], "valid"),
     vdot=lambda a, b: lift(a).ravel() @ lift(b).ravel(),
     outer=lambda a, b: lift(a).ravel()[:, None] * lift(b).ravel(),
     trace=lambda a, offset=0, axis1=0, axis2=1: np.diagonal(lift(a), offset, axis1, axis2).sum(-1),

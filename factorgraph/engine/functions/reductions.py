@@ -25,8 +25,25 @@ from factorgraph.engine.tree import Array
 
 
 def _reduction(
-    name: str, least: type, a: Any, axis: Axes = None, *, keepdims: bool = False
+    name: str,
+    least: type,
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Any = None,
+    initial: Any = None,
 ) -> Array:
+    if dtype is not None:
+        a = lift(a).astype(dtype)
+    if where is not None or initial is not None:
+        a, step = lift(a), getattr(np, name)
+        blank = lift(initial if step.identity is None else step.identity).astype(a.dtype)
+        found = _reduction(
+            name, least, a if where is None else np.where(where, a, blank), axis, keepdims=keepdims
+        )
+        return found if initial is None else step(found, lift(initial).astype(found.dtype))
     node = given = node_of(a)
     node = trace.cast(node, bool if least is bool else widest([node], least))
     axes = axes_of(axis, len(node.shape))
@@ -110,6 +127,23 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
 
 
 @implements
+def _gradient(f: Any, spacing: float = 1.0, *, axis: int | None = None) -> Array:
+    f = real(f)
+    if lift(spacing).ndim or (axis is None and f.ndim > 1):
+        raise TraceError("np.gradient compiles only along one axis, with even spacing")
+    f = np.moveaxis(f, axis or 0, 0)
+    steps = [f[1:2] - f[:1], (f[2:] - f[:-2]) / 2, f[-1:] - f[-2:-1]]
+    return np.moveaxis(np.concatenate(steps) / spacing, 0, axis or 0)
+
+
+@implements
+def _cov(m: Any, *, rowvar: bool = True, ddof: int = 1) -> Array:
+    rows = np.atleast_2d(real(m) if rowvar else real(m).T)
+    gaps = rows - rows.mean(1, keepdims=True)
+    return np.squeeze(gaps @ gaps.T / max(rows.shape[1] - ddof, 0))
+
+
+@implements
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
     y = np.moveaxis(lift(y), axis, -1)
     if x is not None:
@@ -165,6 +199,8 @@ FUNCTIONS.update(
     std=lambda *args, **options: np.sqrt(_var(*args, **options)),
     ptp=lambda a, axis=None: lift(a).max(axis) - lift(a).min(axis),
     nansum=lambda a, axis=None: np.where(np.isnan(lift(a)), 0, lift(a)).sum(axis),
+    nanmean=lambda a, axis=None: FUNCTIONS["nansum"](a, axis) / (lift(a) == lift(a)).sum(axis),
+    logaddexp_reduce=functools.partial(_along_first, _logsumexp),
     count_nonzero=lambda a, axis=None: (lift(a) != 0).sum(axis),
     scipy_norm=lambda a, *args, **options: _linalg_norm(checked(a), *args, **options),
     linalg_vector_norm=lambda x, axis=None, ord=2: _linalg_norm(

@@ -138,6 +138,11 @@ def _append(arr: Any, values: Any, axis: int | None = None) -> Array:
 
 
 @implements
+def _meshgrid(*vectors: Any, indexing: Any = "xy") -> Array:
+    return _moved(lambda places: np.meshgrid(*places, indexing=indexing), tuple(map(lift, vectors)))
+
+
+@implements
 def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     both = (arr, lift(values).astype(lift(arr).dtype))
     return _moving(lambda places, at: np.insert(places[0], at, places[1], axis), both, obj)

@@ -17,7 +17,7 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
-from factorgraph.engine import auditing, tree
+from factorgraph.engine import call_sites, tree
 from factorgraph.engine.program import Edge, Program, Send
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.trace import TraceError
@@ -224,7 +224,7 @@ def outcomes(case):
         call = kernel.prepare(workspace)
         call.unaudited()
         wanted = plainly(case, given)
-        if call.log[1 + auditing.FILLED + auditing.DOUBTED]:
+        if call.log[1 + call_sites.FILLED + call_sites.DOUBTED]:
             yield "in doubt"
         elif wanted is None:
             yield f"NumPy raises at {given}"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from factorgraph.engine import sharing
-from factorgraph.engine.auditing import DisagreementError
+from factorgraph.engine.call_sites import DisagreementError
 from factorgraph.engine.catalogue import Listing
 from factorgraph.engine.interpreter import Interpreter
 from factorgraph.engine.program import Edge, Program, Send, walk

@@ -12,7 +12,8 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import DisagreementError, finite
+from factorgraph.engine.auditing import finite
+from factorgraph.engine.call_sites import DisagreementError
 from factorgraph.engine.program import Edge, Program, Scan, Shift, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec

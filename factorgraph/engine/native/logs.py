@@ -1,4 +1,4 @@
-"""Generated code that keeps some calls of a user's function, for `auditing` to check.
+"""Generated code that keeps some calls of a user's function, for `call_sites` to check.
 
 The same log carries the arguments and results of a function that is called back.
 """
@@ -6,7 +6,7 @@ The same log carries the arguments and results of a function that is called back
 import math
 from collections.abc import Sequence
 
-from factorgraph.engine.auditing import (
+from factorgraph.engine.call_sites import (
     CALLS,
     DOUBTED,
     DUE,

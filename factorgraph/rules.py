@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from factorgraph.messages.conjugate import Conjugate
     from factorgraph.messages.gaussian import Gaussian
     from factorgraph.messages.quadratic import Quadratic
+    from factorgraph.messages.sigma_points import Linearisation
     from factorgraph.messages.sources import Ahead, Reweighted
 
 #: The rules that schedules call on arrays, and so may trace.
@@ -42,6 +43,13 @@ class InferenceRules(Protocol):
 
     def forward_given(self, **ports: "Gaussian | Array") -> "Gaussian":
         """Take the place of `forward` where the child has a reading, with NaN in its gaps."""
+
+    def linearised(self, **ports: "Gaussian | Array") -> "Linearisation":
+        """Return the costly part of `forward_given`: a line in the unknown ports, end to end.
+
+        The child's port is None where it has no reading. A smoother keeps the line, and gives it
+        to `forward` or `forward_given` as the keyword ``line`` in both passes.
+        """
 
     def tilted(self, **ports: "Gaussian | Array") -> tuple[Array, Array, Array]:
         """Return the log mass, mean and covariance of the real ports' belief times the factor."""
@@ -134,6 +142,7 @@ class Capabilities(NamedTuple):
     log_density: bool = False
     forward: bool = False
     forward_given: bool = False
+    linearised: bool = False
     tilted: bool = False
     reweighted: bool = False
     argument: bool = False

@@ -21,6 +21,7 @@ from factorgraph.messages.quadratic import square
 from factorgraph.messages.sigma_points import Linearisation
 from factorgraph.nodes.normal import covariance, require_square
 from factorgraph.options import require_count
+from factorgraph.rules import Capabilities
 
 METHODS = ("sigma", "linearise")
 
@@ -108,20 +109,29 @@ class Nonlinear(Factor):
         """The line that fits the function under the arguments' belief, plus noise."""
         return self.forward_given(None, cov, **arguments)
 
-    def forward_given(self, out: Array, cov: Array, **arguments: Any) -> Gaussian:
+    def forward_given(
+        self, out: Array, cov: Array, line: Linearisation | None = None, **arguments: Any
+    ) -> Gaussian:
         """As `forward`, but fitted where a reading `out` puts the arguments, and on its turn."""
         applied, x = self._applied(arguments)
         noise = square(cov, len(self.ports["cov"].shape), self.size)
         if not x.size:
             vector = applied.value(applied.centre) + Gaussian.noise(noise)
         else:
-            line = self._fit(applied, Moments(x.mean, x.cov))
-            if out is not None and self.iterations > 1:
-                line = self._refit(applied, line, x, out, noise)
+            line = line or self.linearised(out, cov, **arguments)
             vector = line.along(x) + Gaussian.noise(noise + line.error)
         if out is None or not self.periods.any():
             return vector
         return vector + turns(out - vector.mean, self.periods)
+
+    def linearised(self, out: Array, cov: Array, **arguments: Any) -> Linearisation:
+        """The line that `forward_given` goes along."""
+        applied, x = self._applied(arguments)
+        line = self._fit(applied, Moments(x.mean, x.cov))
+        if out is None or self.iterations == 1:
+            return line
+        noise = square(cov, len(self.ports["cov"].shape), self.size)
+        return self._refit(applied, line, x, out, noise)
 
     def tangent(self, cov: Array, **arguments: Any) -> Gaussian:
         """The function to first order about the arguments' means, plus noise."""
@@ -140,6 +150,11 @@ class Nonlinear(Factor):
         vector = self.forward(cov, **arguments)
         (root,) = vector.roots.values()
         return wrapped(vector.mean + np.vecmat(noise, root), self.periods)
+
+    def _capabilities(self) -> Capabilities:
+        """A tangent is quicker to take again than to keep, and a subclass may not take a line."""
+        costly = self.method == "sigma" or self.iterations > 1
+        return super()._capabilities()._replace(linearised=costly and type(self) is Nonlinear)
 
     def _applied(self, arguments: dict[str, Any]) -> tuple[Applied, Gaussian]:
         beliefs = {name: x for name, x in arguments.items() if isinstance(x, Gaussian)}

@@ -27,6 +27,7 @@ from factorgraph.schedules.base import Rerun
 from factorgraph.schedules.chain import backward
 from factorgraph.schedules.chain.binding import ChainBinding
 from factorgraph.schedules.chain.ending import Ending
+from factorgraph.schedules.chain.lines import KeptLines
 from factorgraph.schedules.chain.work import part
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.skeleton import shared
@@ -94,6 +95,7 @@ class BeliefBinding(ChainBinding):
         self.noise: dict[Hashable, Edge] = {}
         queries = [query for answer in self.answers.values() for query in answer.queries]
         self.plan(how.collapse, queries, None if smoother else 2)
+        self.context.lines = KeptLines(grounding.along) if smoother else None
         # Shifting the factors keeps exact relations to round-off, but would move a fitted line.
         if drawing and self.exact:
             self.context.noise = lambda each: self._noise(each, _child_size(each.factor))

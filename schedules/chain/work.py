@@ -32,6 +32,7 @@ from factorgraph.schedules.chain.families import (
     TiltFamily,
     reading_names,
 )
+from factorgraph.schedules.chain.lines import KeptLines
 from factorgraph.schedules.chain.plates import Plate
 from factorgraph.schedules.collapse import Collapse
 
@@ -43,6 +44,7 @@ class Context:
     `by_max` maximises over discrete slots in place of summing. With `noise`, each Gaussian factor
     is shifted by a draw of its own noise, which makes the posterior mean a posterior sample. With
     `draws`, which gives an edge of so many standard normals, the backward pass draws the reals.
+    With `lines`, it does not fit nonlinear factors again.
     `ahead` has, for some instances, what later readings say about them; see `refinement`.
     """
 
@@ -52,6 +54,7 @@ class Context:
     by_max: bool = False
     noise: Callable[[Instance], Edge] | None = None
     draws: Callable[[int], Edge] | None = None
+    lines: KeptLines | None = None
     groups: dict[range, Edge] = field(default_factory=dict)
     ahead: dict[tuple[Instance, ...], Edge] = field(default_factory=dict)
 
@@ -274,6 +277,8 @@ class SliceWork(Sender):
         kind, forward = factor.predictor(given=out is not None)
         if kind == "forward_given":
             ports[factor.child or ""] = Derived(lambda value: gaussian(value).mean, out)
+        if self.context.lines and factor.has.linearised and not modes:
+            ports |= self.context.lines.port(self.phase, instance, ports, vectors, self.sends)
         rule = functools.partial(_forward, forward, instance)
         view = PredictionFamily(self.labels, modes, slot or "out")
         name = f"{instance} -> {slot or factor.ports[factor.child or '']}"

@@ -171,3 +171,27 @@ def test_a_malformed_factor_is_refused(make, words):
     x, y = g.real("x", 3, "time"), g.real("y", 2, "time")
     with pytest.raises(fg.FactorGraphError, match=words):
         fg.infer(g.add(Normal(x, 0, 1), make(y, x)), sizes={"time": 1})
+
+
+def test_a_smoother_goes_along_the_filters_lines_without_fitting_them_again():
+    def move(x, u):
+        calls.append(1)
+        return np.array([[0.9, 0.2], [-0.1, 0.8]]) @ x + u
+
+    def solved(dynamics, schedule=None):
+        g = fg.Graph()
+        x, u, y = g.real("x", 2, "time"), g.input("u", 2, "time"), g.real("y", 1, "time")
+        g.add(Normal(x.first, 0.0, 1.0), dynamics(x, u), Normal(y, x[0], 0.2))
+        data = {"y": [0.3, np.nan, -0.8, 0.2], "u": np.arange(8.0).reshape(4, 2)}
+        calls.clear()
+        return fg.infer(g, data, schedule, compiled=False)["x"], len(calls)
+
+    def bent(x, u):
+        return Nonlinear(x, move, x.prev, u.prev, cov=0.1)
+
+    calls = []
+    (found, count), (_, filtering) = solved(bent), solved(bent, schedules.Filter())
+    exact, _ = solved(lambda x, u: Normal(x, [[0.9, 0.2], [-0.1, 0.8]] @ x.prev + u.prev, 0.1))
+    assert count == filtering > 0
+    np.testing.assert_allclose(found.mean, exact.mean, atol=1e-12)
+    np.testing.assert_allclose(found.cov, exact.cov, atol=1e-12)

@@ -22,13 +22,13 @@ def tangents(
     seeds: Mapping[TraceNode, Array], results: Sequence[TraceNode], count: int
 ) -> list[Array]:
     """Record the tangents of `results`, given those of some inputs, in `count` directions."""
-    sweep = _Sweep(seeds, count)
+    sweep = _ForwardSweep(seeds, count)
     for node in paths.between(seeds, results):
         sweep.visit(node)
     return [*map(sweep.of, results)]
 
 
-class _Sweep:
+class _ForwardSweep:
     def __init__(self, seeds: Mapping[TraceNode, Array], count: int) -> None:
         self.seeds, self.count = seeds, count
         self.found: dict[TraceNode, Any] = dict(seeds)
@@ -106,7 +106,7 @@ class _Sweep:
         return control.cond(Traced(test), usual, rare)
 
     def _scan(self, node: TraceNode, *starts: TraceNode) -> list[Array]:
-        loop, outside = paths.Loop(node), self._outside(node)
+        loop, outside = paths.RecordedScan(node), self._outside(node)
 
         def body(i: Array, held: Any) -> tuple[Any, list[Array]]:
             (values, changes), _ = held

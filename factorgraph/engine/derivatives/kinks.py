@@ -48,7 +48,7 @@ def _in_branch(node: TraceNode, outside: list[TraceNode]) -> Array:
 
 
 def _in_loop(node: TraceNode, outside: list[TraceNode]) -> Array:
-    loop = paths.Loop(node)
+    loop = paths.RecordedScan(node)
 
     def body(i: Array, held: Any) -> tuple[Any, None]:
         (values, found), _ = held

@@ -146,7 +146,7 @@ def _again(node: TraceNode, given: Mapping[TraceNode, TraceNode]) -> list[TraceN
     if node.op == "cond":
         usual, rare = (lambda b=b: [*map(Traced, replay(b, given))] for b in node.blocks)
         return [x.node for x in control.cond(starts[0], usual, rare)]
-    loop = Loop(node)
+    loop = RecordedScan(node)
 
     def body(i: Array, held: tuple[list[Array], Array]) -> tuple[Any, list[Array]]:
         ends, rows, stop = loop.step(i, [x.node for x in held[0]], given)
@@ -156,7 +156,7 @@ def _again(node: TraceNode, given: Mapping[TraceNode, TraceNode]) -> list[TraceN
     return [x.node for x in (*ends, *rows)]
 
 
-class Loop:
+class RecordedScan:
     """The parts of a recorded `scan`, from which to build another."""
 
     def __init__(self, node: TraceNode) -> None:

@@ -26,7 +26,7 @@ def cotangents(
     """Record the cotangents of `inputs`, given those of some results. None stands for zero."""
     seeds = [(node, weight) for node, weight in seeds if weight is not None]
     path = paths.between(set(inputs), [node for node, _ in seeds])
-    sweep = _Sweep(set(inputs), path)
+    sweep = _ReverseSweep(set(inputs), path)
     for node, weight in seeds:
         sweep.add(node, weight)
     for node in reversed(path):
@@ -35,7 +35,7 @@ def cotangents(
     return [np.zeros(x.shape) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
 
-class _Sweep:
+class _ReverseSweep:
     def __init__(self, inputs: Collection[TraceNode], path: Sequence[TraceNode]) -> None:
         self.inputs, self.moving = inputs, {*inputs, *path}
         #: The terms of each cotangent: whole ones, and vectors that belong at some flat places.
@@ -118,7 +118,7 @@ class _Sweep:
 
     def _scan(self, node: TraceNode, weights: dict[int, Array], *starts: TraceNode) -> None:
         """Run the loop again and keep each carry, then go back through the iterations."""
-        loop, outside = paths.Loop(node), paths.read_by(node, self.moving)
+        loop, outside = paths.RecordedScan(node), paths.read_by(node, self.moving)
         reals = [i for i, x in enumerate(starts) if x.kind is float]
 
         def onward(i: Array, held: Any) -> tuple[Any, list[Array]]:

@@ -194,6 +194,13 @@ def parity(g, y, x, s):
     return nodes.Parity([s, twin])
 
 
+def stationary(g, y, x, s):
+    """Two chains of variance 1/4, whose correlations from step to step cancel in their sum."""
+    z = g.real("z", 2, over="time")
+    g.add(nodes.Stationary(z), nodes.Normal(z, [0.6, -0.6] * z.prev, cov=0.16))
+    return nodes.Normal(y, x + z[0] + z[1], cov=0.5)
+
+
 NODES = {
     "Normal": Chain(
         lambda g, y, x, s: nodes.Normal(y, x, cov=1.0),
@@ -216,6 +223,7 @@ NODES = {
         READINGS,
         sticky=True,
     ),
+    "Stationary": Chain(stationary, lambda y, x, s: stats.norm.pdf(y, x), READINGS),
     "Table": Chain(lambda g, y, x, s: nodes.Table([s], [1, 3]), lambda y, x, s: 1 + 2 * s),
     "Parity": Chain(parity, lambda y, x, s: 0.25 + 0.5 * s),
     "Nonlinear": Chain(

@@ -160,6 +160,18 @@ def test_a_stream_and_a_forecast_follow_inputs_and_parameters():
     np.testing.assert_allclose(post.forecast(2, {"dt": DT[5:]})["y"].cov, wanted["y"].cov[5:])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_stream_refuses_a_negative_time_step_and_stays_as_it_was(compiled):
+    g = chain(lambda g: (np.eye(2), g.input("dt", over="time") * np.array([[1, 0.5], [0.5, 1]])))
+    live = fg.stream(g, compiled=compiled)
+    for y, dt in zip(Y, DT, strict=True):
+        if live.time > 3:
+            with pytest.raises(fg.DataError, match=r"At time \d.*dt = -0.1.*negative diagonal"):
+                live.update({"y": y, "dt": -0.1})
+        live.update({"y": y, "dt": dt})
+    assert live.log_evidence == pytest.approx(fg.infer(g, {"y": Y, "dt": DT}).log_evidence)
+
+
 def test_selections_and_inputs_combine_under_modes():
     def graph(worked):
         g = fg.Graph()
@@ -217,6 +229,21 @@ def test_a_plan_reads_computed_coefficients():
     np.testing.assert_allclose(found.gain, fg.plan(graph(True), "u", 7).gain)
     with pytest.raises(fg.MissingRuleError, match="dt is not known"):
         fg.plan(graph(False), ["u", "dt"], 7)
+
+
+def test_a_fit_through_a_formula_and_an_input_ends_at_the_maximum():
+    data = {"y": Y + np.c_[np.zeros(7), 9 * 0.7 ** np.cumsum(DT)], "dt": DT}
+    fit = fg.fit(irregular(), data, compiled=False)
+
+    def loss(theta):
+        values = dict(zip(("tau", "sd"), np.exp(theta), strict=True))
+        return -fg.infer(g, data, parameters=values, compiled=False).log_evidence
+
+    g = fit.graph
+    at = np.log([fit["tau"], fit["sd"]])
+    assert g.parameters["tau"].lower == 0
+    assert loss(at) == pytest.approx(-fg.infer(g, data).log_evidence)
+    assert all(loss(at + step) > loss(at) for step in 1e-2 * np.r_[np.eye(2), -np.eye(2)])
 
 
 def test_an_argument_of_a_function_keeps_its_shape():

@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 MOST_CHECKED, MOST_CALLS = 20_000, 8
 
 
-def require_valid(problem: "Problem", factor: Factor) -> None:
-    """Raise where the inputs make one of a factor's arrays infinite, or such as it refuses."""
+def require_valid(problem: "Problem", factor: Factor, newest: bool = False) -> None:
+    """Raise where the inputs make one of a factor's arrays infinite, or such as it refuses.
+
+    With `newest`, the problem holds the latest steps of a stream, and only the last is checked.
+    """
     for which in factor.varying:
         inputs = [each for each in which.operands if isinstance(each, Ref)]
         arrays = [each for each in which.operands if isinstance(each, Coefficient)]
@@ -28,10 +31,11 @@ def require_valid(problem: "Problem", factor: Factor) -> None:
             modes = [
                 *dict.fromkeys([*picking, *(ref for each in arrays for ref in each.selectors)])
             ]
-            _check(Occurrences(problem, factor, modes), which)
+            since = problem.axes.sizes[TIME] - 1 if newest else 0
+            _check(Occurrences(problem, factor, modes, since), which, not newest)
 
 
-def _check(each: Occurrences, which: Varying) -> None:
+def _check(each: Occurrences, which: Varying, dated: bool) -> None:
     factor, given = each.factor, [np.asarray(each.atom(x)) for x in which.operands]
     own = [x.shape if x.is_array else (x.variable.size,) for x in which.operands]
     leads = [x.shape[: x.ndim - len(shape)] for x, shape in zip(given, own, strict=True)]
@@ -43,6 +47,8 @@ def _check(each: Occurrences, which: Varying) -> None:
     inputs = [
         x.reshape(count, -1) for x, y in zip(given, which.operands, strict=True) if not y.is_array
     ]
+    if any(np.isnan(x).any() for x in inputs):  # a stream's step that has yet to read them
+        return
     extremes = [at for x in inputs for at in (x.argmin(0), x.argmax(0))]
     chosen = np.unique(np.concatenate([np.arange(0, count, -(-count // most)), *extremes]))
     port = next((name for name, port in factor.ports.items() if port is which), None)
@@ -67,7 +73,7 @@ def _check(each: Occurrences, which: Varying) -> None:
     at = dict(zip(each.spans, np.unravel_index(chosen[0], lead), strict=False))
     refs = (x for x in which.operands if not x.is_array)
     values = [f"{ref} = {x[chosen[0]].squeeze()}" for ref, x in zip(refs, inputs, strict=True)]
-    when = each.problem.axes.label(TIME, each.spans[TIME][at[TIME]]) if TIME in at else ""
+    when = each.problem.axes.label(TIME, each.spans[TIME][at[TIME]]) if dated and TIME in at else ""
     raise DataError(
         f"In {factor}{' at ' * bool(when)}{when}, where {', '.join(values)}, {which} will not do: "
         f"{fault(chosen)}"

@@ -91,6 +91,8 @@ class Coefficient(Known):
     @property
     def names(self) -> set[Any]:
         """The names of the array's axes, which may turn out to be those of time or of plates."""
+        if "values" in vars(self):
+            return set(self.values.dims)
         found: set[Any] = set()
         for part in (part.value if isinstance(part, Parameter) else part for part in self.parts):
             if not isinstance(part, np.ndarray | float | int):

@@ -22,6 +22,7 @@ from factorgraph.schedules.streaming.base import Opening, Stream
 from factorgraph.schedules.streaming.dates import Dates, date_of
 from factorgraph.schedules.streaming.fast_path import FastPath
 from factorgraph.schedules.streaming.replay import StreamUpdate, Window
+from factorgraph.schedules.streaming.varying import CheckedPath, require_valid_step
 from factorgraph.variables import TIME, Ref
 
 if TYPE_CHECKING:
@@ -240,7 +241,8 @@ class RecurrentStream(Stream):
         self.beliefs, self._fast = beliefs, None
         plain = not self.opening.template.read_together  # or each update needs that check
         if plain and stepper.call is not None and beliefs.newest >= stepper.settled:
-            self._fast = fast if fast and fast.stepper is stepper else FastPath(stepper)
+            kind = CheckedPath if self.opening.template.varying else FastPath
+            self._fast = fast if fast and fast.stepper is stepper else kind(stepper)
             self._fast.skip_first_phases()
         return beliefs
 
@@ -292,6 +294,11 @@ class RecurrentStream(Stream):
             values |= stepper.varied(changed)
         stepper.write(t, values, fresh)
         stepper.require_inputs(t)
+        if template.varying:
+            try:
+                require_valid_step(stepper, t, changed)
+            except DataError as error:
+                raise readings.at_time(error, t) from None
         stepper.aim(first, t)
         return stepper, values
 

@@ -1,0 +1,63 @@
+# %% [markdown]
+# # From a dated series to a checked forecast
+#
+# Carbon dioxide at Mauna Loa, by month. Five months have no reading, and stay as gaps. We hold back
+# the last two years, to test the forecast on.
+
+# %%
+import numpy as np
+from statsmodels.datasets import co2
+
+import factorgraph as fg
+from factorgraph import models
+
+monthly = co2.load_pandas().data.co2.resample("MS").mean()
+past, future = monthly[:"1999"], monthly["2000":]
+data = {"y": past}
+
+# %% [markdown]
+# A first try: a level that drifts, and one yearly sine. Fit it, and see what it fails to predict.
+# Under a sound model the one-step residuals are white noise of unit variance.
+
+# %%
+first = fg.fit(models.structural("drift", season=12, harmonics=1), data)
+post = fg.infer(first.graph, data)
+post.plot_residuals("y")
+assert post.residual_tests("y")["p white"].item() < 1e-6
+
+# %% [markdown]
+# The autocorrelation has a period of six months, so the yearly pattern is no plain sine. Give it
+# more harmonics, and let the slope change too.
+
+# %%
+fit = fg.fit(models.structural("linear", season=12, harmonics=4), data)
+print(f"AIC {first.aic:.0f} before, {fit.aic:.0f} now")
+print(fit.summary())
+
+post = fg.infer(fit.graph, data)
+post.plot_residuals("y")
+tests = post.residual_tests("y")
+print(tests.round(3).T)
+assert tests["p white"].item() > 0.01
+
+# %% [markdown]
+# Those residuals pass. Each part of the model is a variable, with a belief at every month. The
+# slope shows that the rise has quickened.
+
+# %%
+post["slope"].plot()
+yearly = 12 * post["slope"].mean.squeeze()
+print(f"ppm a year: {yearly[0]:.2f} in 1958, {yearly[-1]:.2f} in 1999")
+assert yearly[-1] > 1.5 * yearly[0]
+
+# %% [markdown]
+# The forecast continues the calendar. Hold its 95% band against the two years that it has not seen.
+
+# %%
+ahead = post.forecast(len(future))["y"]
+ahead.plot(truth=future)
+assert (ahead.mean.time == future.index).all()
+
+errors = (future.to_numpy()[:, None] - ahead.mean) / ahead.std
+print(f"{(abs(errors) < 1.96).sum().item()} of {len(future)} months are within the band")
+assert np.mean(abs(errors) < 1.96) > 0.9

@@ -54,7 +54,7 @@ STORED = {
     "Binomial": "nodes.counts:Binomial",
     "Poisson": "nodes.counts:Poisson",
     "Report": "nodes.custom.checking:Report",
-    "Finding": "nodes.custom.comparisons:Finding",
+    "Finding": "nodes.custom.comparisons:Discrepancy",
     "GaussianGate": "nodes.gates:GaussianGate",
     "SoftmaxGate": "nodes.gates:SoftmaxGate",
     "GreaterThan": "nodes.greater_than:GreaterThan",

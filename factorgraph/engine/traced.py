@@ -427,9 +427,9 @@ def _blank(invertible: bool, value: Any) -> Any:
 def _linked(name: str, original: Any, args: Any, options: Any, result: Tree) -> Tree:
     """Return a call's result, with each array tied to the argument whose memory it shares."""
     source, rest = (args[0], args[1:]) if args else (None, ())
-    if name == "einsum" and len(args) == 2 and isinstance(rest[0], Traced):  # it may be a view
+    if name == "einsum" and len(args) == 2 and isinstance(args[1], Traced):  # it may be a view
         if isinstance(result := writable(result), Traced) and result.boxed:
-            rest[0].share(result, None)
+            args[1].share(result, None)
         return result
     if not (isinstance(source, Traced) and (source.ndim or source.boxed)):
         return tree.apply(writable, result)

@@ -65,11 +65,12 @@ class Watch:
         return unchanged
 
     def _changeable(self, value: Any) -> Iterator[Any]:
-        of, parts = type(value), ()
+        of = type(value)
+        parts: tuple[Any, ...] = ()
         if of is tuple:
             parts = value
         elif of is types.MethodType:
-            parts = (value.__func__, value.__self__)  # type: ignore[assignment]
+            parts = (value.__func__, value.__self__)
         elif not (of in _IMMUTABLE or id(value) in self.covered or isinstance(value, np.number)):
             yield value
         for part in parts:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-class Readings(NamedTuple):
+class Candidates(NamedTuple):
     """The `places` (observations, dims) at which a variable has data."""
 
     name: str
@@ -22,7 +22,7 @@ class Readings(NamedTuple):
 
 
 def ranked(
-    candidates: Iterable[Readings],
+    candidates: Iterable[Candidates],
     near: Mapping[str, Any],
     most: int,
     gap: Callable[[str, dict[str, int]], float],

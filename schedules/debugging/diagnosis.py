@@ -24,7 +24,7 @@ from factorgraph.schedules.debugging.conditions import (
     Improper,
     surprise_for,
 )
-from factorgraph.schedules.debugging.scoring import Score, Scores, scored
+from factorgraph.schedules.debugging.scoring import Score, SendScores, scored
 from factorgraph.schedules.debugging.steps import Step
 from factorgraph.stepping.cursor import Cursor, by_edge
 from factorgraph.stepping.sites import Address, Site, stem
@@ -175,7 +175,7 @@ def _change(send: Send, inputs: Tree, result: Tree) -> Array:
     return sum(family_of(to.edge).change(x) for to, x in by_edge(send.output, result))
 
 
-def _worst(scores: Scores, cursor: Cursor, workspace: Workspace, most: int) -> Iterator[_Place]:
+def _worst(scores: SendScores, cursor: Cursor, workspace: Workspace, most: int) -> Iterator[_Place]:
     site, kind, values = scores.site, scores.name, scores.values
     rounds = [loop for loop in site.loops if isinstance(loop, Repeat)]
     if kind == "unsettled" and (until := rounds[0].until) is not None and not until.local:
@@ -197,7 +197,7 @@ def _rank(place: Finding) -> tuple[int, float]:
     return min(list(KINDS).index(place.kind), 2), -nats
 
 
-def _overview(every: Sequence[Scores], cursor: Cursor) -> "xr.DataArray":
+def _overview(every: Sequence[SendScores], cursor: Cursor) -> "xr.DataArray":
     import xarray as xr
 
     kind, problem, spans = every[0].name, cursor.problem, cursor.sites.spans
@@ -228,7 +228,7 @@ def _overview(every: Sequence[Scores], cursor: Cursor) -> "xr.DataArray":
     return xr.DataArray(whole, coords, list(along), kind)
 
 
-def _spread(judged: Sequence[left_out.Reading], cursor: Cursor) -> "xr.DataArray":
+def _spread(judged: Sequence[left_out.JudgedReading], cursor: Cursor) -> "xr.DataArray":
     axes = cursor.problem.axes
     dims = list(dict.fromkeys(dim for reading in judged for dim in reading.place))
     whole = np.zeros([axes.sizes[dim] for dim in dims])
@@ -238,7 +238,7 @@ def _spread(judged: Sequence[left_out.Reading], cursor: Cursor) -> "xr.DataArray
     return labelled(whole, dims, axes, name="surprising")
 
 
-def _left_out(reading: left_out.Reading, cursor: Cursor) -> str:
+def _left_out(reading: left_out.JudgedReading, cursor: Cursor) -> str:
     problem, (name, place, score) = cursor.problem, reading
     variable, where = problem.template.variables[name], ""
     if variable.kind == "discrete":

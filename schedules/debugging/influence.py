@@ -10,7 +10,7 @@ from factorgraph.data.series import MISSING
 from factorgraph.errors import FactorGraphError, ScheduleError
 from factorgraph.families.distances import distance
 from factorgraph.results.beliefs import pointwise
-from factorgraph.results.influence import Readings, ranked
+from factorgraph.results.influence import Candidates, ranked
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.debugging import editing
 from factorgraph.schedules.debugging.dependence import depends_on, present
@@ -84,12 +84,12 @@ def _window(cursor: Cursor) -> Window:
     return Window(update.preview(update.run(update.problem)))
 
 
-def readings(problem: Problem, flags: Mapping[str, np.ndarray]) -> Iterator[Readings]:
+def readings(problem: Problem, flags: Mapping[str, np.ndarray]) -> Iterator[Candidates]:
     """Yield the flagged places of each variable that is not an input."""
     for name, own in flags.items():
         if (variable := problem.template.variables[name]).kind != "input":
             dims = (*problem.observed[name].batch, *variable.over)
-            yield Readings(name, dims, np.argwhere(own))
+            yield Candidates(name, dims, np.argwhere(own))
 
 
 def without(problem: Problem, name: str, place: Mapping[str, int]) -> Problem:

@@ -23,7 +23,7 @@ from factorgraph.stepping.cursor import Cursor
 MOST_READINGS, MOST_SEARCHED = 100, 5000
 
 
-class Reading(NamedTuple):
+class JudgedReading(NamedTuple):
     """A variable's data at a place, and how many standard deviations they lie from the others'."""
 
     name: str
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     score: float
 
 
-def judged(cursor: Cursor, schedule: Schedule) -> list[Reading] | None:
+def judged(cursor: Cursor, schedule: Schedule) -> list[JudgedReading] | None:
     """Return each reading that the others predict; None if that would take too long."""
     problem, variables = cursor.problem, cursor.problem.template.variables
     every = [*readings(problem, {name: present(problem, name) for name in problem.values})]
@@ -54,13 +54,13 @@ def judged(cursor: Cursor, schedule: Schedule) -> list[Reading] | None:
                     else:
                         post = binding.solve(other)
                 belief = pointwise(post[name], place)
-                found.append(Reading(name, place, _distance(belief.to_dataset(), seen)))
+                found.append(JudgedReading(name, place, _distance(belief.to_dataset(), seen)))
             except FactorGraphError:  # the others leave it flat, say
                 continue
     return found or None
 
 
-def steps(cursor: Cursor, wanted: Sequence[Reading]) -> list[Step]:
+def steps(cursor: Cursor, wanted: Sequence[JudgedReading]) -> list[Step]:
     """Return, for each reading, the first step of a factor of it, or else of a neighbour's."""
     if not wanted:
         return []
@@ -69,7 +69,7 @@ def steps(cursor: Cursor, wanted: Sequence[Reading]) -> list[Step]:
     sent = itertools.islice(iter(twin.send, None), MOST_SEARCHED)
     shown = [step for each in sent if not (step := Step(each, twin)).bookkeeping]
 
-    def first(reading: Reading) -> Step:
+    def first(reading: JudgedReading) -> Step:
         own = [f for f in template.factors if any(r.variable.name == reading.name for r in f.refs)]
         factors = {factor.as_added for factor in own}
         near = {ref.variable.name for factor in own for ref in factor.refs}

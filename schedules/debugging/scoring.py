@@ -22,7 +22,7 @@ Score = Callable[[Send, Tree, Tree], Array]
 _KEPT: "weakref.WeakKeyDictionary[Program, dict[Any, _Scored]]" = weakref.WeakKeyDictionary()
 
 
-class Scores(NamedTuple):
+class SendScores(NamedTuple):
     """One score of one send, in the last iteration that reached each position.
 
     `values` has an axis for each of `loops`, those around the send that are not iterations, over
@@ -40,7 +40,7 @@ class Scores(NamedTuple):
 
 def scored(
     cursor: Cursor, wanted: Mapping[Site, Mapping[str, Score]]
-) -> tuple[list[Scores], Workspace]:
+) -> tuple[list[SendScores], Workspace]:
     """Run a cursor's program from its start, with its edits. Return its scores and workspace."""
     spans, sizes = cursor.sites.spans, cursor.workspace.sizes
     # A loop of one turn needs no axis, and one that a stream has aimed past its sizes needs a ring.
@@ -68,7 +68,7 @@ def scored(
         when = workspace[turns][np.ix_(*cells)].reshape(shape) if turns else numbers[..., :0]
         for k, name in enumerate(scores):
             past = workspace[history][:, k] if history else np.zeros(0)
-            found.append(Scores(site, name, loops, numbers[..., k], when.astype(int), past))
+            found.append(SendScores(site, name, loops, numbers[..., k], when.astype(int), past))
     return found, workspace
 
 

@@ -64,7 +64,7 @@ class Order:
         """Return the send that decides whether this iteration is the last."""
         shared = self.shared
         reads = [shared.change, shared.tol, shared.skipped, shared.restricted]
-        largest = Edge("largest change", view=_Progress())
+        largest = Edge("largest change", view=_LargestChange())
         return Send("compare with tol", _settled, reads, (largest, shared.settled))
 
 
@@ -101,7 +101,7 @@ class Sequential(Order):
         return [*steps, self.judge()]
 
 
-class _Progress(Arrays):
+class _LargestChange(Arrays):
     """The largest change that an iteration has proposed for any message."""
 
     def __init__(self) -> None:

@@ -59,7 +59,7 @@ class Window:
     def __init__(self, beliefs: Snapshot[Any]) -> None:
         self.beliefs, self._template = beliefs, beliefs.problem.template
 
-    def readings(self) -> Iterator[influence.Readings]:
+    def readings(self) -> Iterator[influence.Candidates]:
         """Yield where each variable has data."""
         stepper, newest = self.beliefs.stepper, self.beliefs.newest
         first = self._taken_over([])[1]
@@ -69,7 +69,7 @@ class Window:
                 gaps = missing(rows[first - newest - 1 :])
                 places = np.argwhere(~(gaps if variable.kind == "discrete" else gaps.all(-1)))
                 places[:, 0] += first
-                yield influence.Readings(name, stepper.program.rows[name].dims, places)
+                yield influence.Candidates(name, stepper.program.rows[name].dims, places)
 
     def without(self, name: str, place: Mapping[str, int]) -> StreamUpdate:
         """Return the update that would have been made without one reading."""

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from factorgraph.engine.watching import Watch
+from factorgraph.engine.watching import ChangeDetector
 
 TOOLKIT = "factorgraph"
 #: Code that mentions one of these may read any attribute.
@@ -48,7 +48,7 @@ class Pickled(NamedTuple):
 
     content: bytes
     kept: list[Any]
-    watch: Watch
+    watch: ChangeDetector
 
     def same(self, other: "Pickled") -> bool:
         """Tell whether another pickle holds the same."""
@@ -170,7 +170,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, reach: Reach) -> None:
         super().__init__(file, 5)
         self.reach, self.kept = reach, list[Any]()
-        self._roots, self.watch = set(map(id, reach.roots)), Watch()
+        self._roots, self.watch = set(map(id, reach.roots)), ChangeDetector()
         self.watch.values += reach.roots
 
     def reducer_override(self, value: Any) -> Any:

@@ -12,7 +12,7 @@ from factorgraph.errors import FactorGraphError, GraphError
 
 #: What a copy of some code finds in place of each value that it reads; see `Pickled.load`.
 Change = Callable[[Any], Any] | None
-#: Past this many bytes the time of a pickle goes on its arrays, and a `Watch` would save nothing.
+#: Past this many bytes the time of a pickle goes on its arrays, and watching would save nothing.
 MOST_WATCHED = 2**18
 
 

@@ -13,7 +13,7 @@ _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
 _ABSENT = itertools.repeat(object())
 
 
-class Watch:
+class ChangeDetector:
     """The places that a pickler has read, and after `start`, what they held.
 
     Most hold numbers or code, and need only be the same objects still. Whatever can change in place
@@ -28,12 +28,12 @@ class Watch:
         self._readers: list[Callable[[], Iterable[Any]]] = []
 
     def attributes(self, target: Any, *names: str) -> None:
-        """Watch two or more attributes of an object, and nothing else of it."""
+        """ChangeDetector two or more attributes of an object, and nothing else of it."""
         self.covered.add(id(target))
         self._readers.append(functools.partial(operator.attrgetter(*names), target))
 
     def items(self, mapping: Mapping[str, Any], names: Iterable[str], keys: bool = False) -> None:
-        """Watch what a mapping has under some names, and with `keys`, which names it has."""
+        """ChangeDetector what a mapping has under some names, and with `keys`, which names it has."""
         self._readers.append(functools.partial(map, mapping.get, tuple(names), _ABSENT))
         if keys:
             self._readers.append(mapping.keys)

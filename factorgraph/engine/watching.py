@@ -28,12 +28,12 @@ class ChangeDetector:
         self._readers: list[Callable[[], Iterable[Any]]] = []
 
     def attributes(self, target: Any, *names: str) -> None:
-        """ChangeDetector two or more attributes of an object, and nothing else of it."""
+        """Watch two or more attributes of an object, and nothing else of it."""
         self.covered.add(id(target))
         self._readers.append(functools.partial(operator.attrgetter(*names), target))
 
     def items(self, mapping: Mapping[str, Any], names: Iterable[str], keys: bool = False) -> None:
-        """ChangeDetector what a mapping has under some names, and with `keys`, which names it has."""
+        """Watch what a mapping has under some names, and with `keys`, which names it has."""
         self._readers.append(functools.partial(map, mapping.get, tuple(names), _ABSENT))
         if keys:
             self._readers.append(mapping.keys)

@@ -11,11 +11,11 @@ from factorgraph.engine.linalg import outer
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Coefficient, affine
-from factorgraph.learning import Cells, Design, Surrogate, second_moment
+from factorgraph.learning import Cells, Design, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import marginals
 from factorgraph.nodes.custom import scalar
-from factorgraph.nodes.custom.independent import Independent, Terms
+from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
 from factorgraph.variables import Ref
 
 #: A belief about a log rate or a logit is nearly Gaussian below this standard deviation.
@@ -72,17 +72,6 @@ class Successes(NamedTuple):
         return np.log(yes / no), np.sqrt(1 / (yes + 0.5) + 1 / (no + 0.5)), SMOOTH, window
 
 
-class Slopes(NamedTuple):
-    """For each output's term f and the regressors z: ``E[f' z]`` and ``E[-f'']``.
-
-    `zz` is ``E[z z']``, weighted by the sum of those curvatures.
-    """
-
-    gradient: Array
-    curvature: Array
-    zz: Array
-
-
 class _Counts(Independent):
     """A node whose child is a real variable that holds whole numbers."""
 
@@ -102,18 +91,12 @@ class _Counts(Independent):
         """The expected derivatives of the terms. Stein's lemma gives ``Cov(f', z)``."""
         x, likelihood, _, seen = self.terms(**ports)
         slope, curvature = (np.where(seen, each, 0.0) for each in self._slopes(likelihood, x))
-        gradient = slope[..., None] * regressors.mean[..., None, :]
-        if isinstance(x, Gaussian):
-            gradient = gradient - curvature[..., None] * x.cross(regressors)
-        weight = curvature.sum(-1)[..., None, None]
-        return Slopes(gradient, curvature, weight * second_moment(regressors, regressors))
+        return Slopes.of(x, regressors, slope, -curvature, curvature)
 
     def surrogates(self, total: Slopes, cells: Cells) -> list[Surrogate]:
-        """A step of Newton's method, in which the outputs share their regressors' moments."""
-        weight = np.maximum(total.curvature.sum(-1), 1e-300)[..., None, None]
-        left = self._damped(total)[..., None] * np.eye(self.size)
+        """A step of Newton's method."""
         design = Design(self.ports[self._predictor], cells, self.size)
-        return [*design.quadratic(total.gradient, left, total.zz / weight)]
+        return total.newton(design, self._damped(total))
 
     def _slopes(self, likelihood: Any, x: Gaussian | Array) -> tuple[Array, Array]:
         return scalar.average(type(likelihood).slopes, likelihood, *marginals(x))

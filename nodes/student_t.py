@@ -7,10 +7,11 @@ import numpy as np
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import affine, coefficient
+from factorgraph.learning import Cells, Design, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
-from factorgraph.messages.sources import Ahead, Reweighted, Site, one_at_a_time
+from factorgraph.messages.sources import Ahead, Reweighted, Site, marginals, one_at_a_time
 from factorgraph.nodes.custom import scalar
-from factorgraph.nodes.custom.independent import Independent, Terms
+from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
 
 #: The variance is ``dof / (dof - 2)`` squared scales. Where a Gaussian must stand for the noise,
 #: that divisor is taken to be at least this.
@@ -36,6 +37,19 @@ class Misses(NamedTuple):
         """Return the peak, width, smooth and window."""
         width = self.scale * np.sqrt(self.dof / (self.dof + 1))
         return 0.0, width, 0.3 * width, 1e6 * width
+
+
+class Scores(NamedTuple):
+    """The derivatives by the residual, and for each output its `count`, `squares` and `tails`.
+
+    With u the squared residual in scales, those are ``E[u (dof + 1) / (dof + u)]`` and
+    ``E[log(1 + u / dof)]``.
+    """
+
+    slopes: Slopes
+    count: Array
+    squares: Array
+    tails: Array
 
 
 class StudentT(Independent):
@@ -110,6 +124,43 @@ class StudentT(Independent):
         return mean + scale * np.sign(noise) * radius * np.cos(
             np.pi / 2 * (turns - np.floor(turns))
         )
+
+    def statistics(self, regressors: Gaussian, **ports: Any) -> Scores:
+        """What the derivatives of the log density need, under the belief with its heavy tails."""
+        x, noise, _, seen = self.terms(**ports)
+        mean, variance = marginals(x)
+
+        def parts(each: Misses, at: Array) -> tuple[Array, ...]:
+            slope, weight = each.slopes(at)
+            centred = at - (mean[..., None] if isinstance(x, Gaussian) else mean)
+            return slope, slope * centred, weight, -slope * at, -2 * each.log(at) / (each.dof + 1)
+
+        found = scalar.expectation(parts, noise, mean, variance)
+        slope, bend, weight, squares, tails = (np.where(seen, each, 0.0) for each in found)
+        slopes = Slopes.of(x, regressors, slope, bend / (variance + 1e-200), weight)
+        return Scores(slopes, 1.0 * seen, squares, tails)
+
+    def surrogates(self, total: Scores, cells: Cells) -> list[Surrogate]:
+        """Reweighted least squares, EM's step for the scale, and scoring for the log of `dof`."""
+        from scipy.special import polygamma, psi
+
+        (slopes, count, squares, tails), ports = total, self.ports
+        noise = self._misses(*(cells.value(ports[name]) for name in Misses._fields))
+        scale, dof, some = *noise, np.maximum(count, 1e-300)
+        by_scale = (squares - count) / scale, count * (1 + np.sqrt(squares / some)) / scale**2
+        slope = (count * (psi((dof + 1) / 2) - psi(dof / 2)) - tails + (squares - count) / dof) / 2
+        information = (polygamma(1, dof / 2) - polygamma(1, (dof + 1) / 2)) / 4
+        information = information - (dof + 5) / (2 * dof * (dof + 1) * (dof + 3))
+        information = np.where(dof > 1e3, 3.5 / dof**4, information)  # the terms cancel there
+        by_dof = slope, np.maximum(count * information, 2 * abs(slope) / dof)
+        design = Design(ports["out"], cells, self.size, minus=ports["mean"])
+        found = slopes.newton(design, slopes.curvature)
+        entries = self._misses(*(cells.entries(ports[name]) for name in Misses._fields))
+        for name, at, parts in zip(Misses._fields, entries, (by_scale, by_dof), strict=True):
+            if ports[name].parameters:
+                at, gradient, curvature = (x[..., None, None] for x in (at, *parts))
+                found.append(Quadratic(at, gradient, np.ones((1, 1)), curvature, count.sum()))
+        return found
 
     def _misses(self, scale: Array, dof: Array) -> Misses:
         """Return the scale and the degrees of freedom, each with an axis of components."""

@@ -10,6 +10,7 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Affine
 from factorgraph.factor import Factor
+from factorgraph.learning import Design, Surrogate, second_moment
 from factorgraph.messages import sources
 from factorgraph.messages.gaussian import OWN, Gaussian, stack
 from factorgraph.messages.sources import Ahead, Reweighted, marginals
@@ -24,6 +25,31 @@ class Terms(NamedTuple):
     likelihood: Any
     constant: Array
     seen: Array
+
+
+class Slopes(NamedTuple):
+    """For each output's term f and the regressors z: ``E[f' z]``, and a curvature.
+
+    `zz` is ``E[z z']``, weighted by the sum of those curvatures.
+    """
+
+    gradient: Array
+    curvature: Array
+    zz: Array
+
+    @classmethod
+    def of(cls, x: Any, z: Gaussian, slope: Array, bend: Array, curvature: Array) -> "Slopes":
+        """Return them for the terms' argument x, given ``E[f']`` and f' regressed on x, `bend`."""
+        gradient = slope[..., None] * z.mean[..., None, :]
+        if isinstance(x, Gaussian):
+            gradient = gradient + bend[..., None] * x.cross(z)
+        return cls(gradient, curvature, curvature.sum(-1)[..., None, None] * second_moment(z, z))
+
+    def newton(self, design: Design, curvature: np.ndarray) -> list[Surrogate]:
+        """Return a Newton step, in which the outputs share their regressors' moments."""
+        weight = np.maximum(self.curvature.sum(-1), 1e-300)[..., None, None]
+        left = curvature[..., None] * np.eye(curvature.shape[-1])
+        return [*design.quadratic(self.gradient, left, self.zz / weight)]
 
 
 class Independent(Factor):

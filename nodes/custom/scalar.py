@@ -25,6 +25,11 @@ MOST_STEPS = 400
 #: A heavy tail can ask for a negative precision, which a filter cannot hold. So a belief keeps this
 #: share of its own precision, and of the likelihood's curvature.
 RETAINED = 0.3
+#: The most steps towards the Gaussian whose product with a likelihood has given moments.
+MOST_FITS = 12
+
+#: Gives some arrays from a likelihood and values of x.
+Function = Callable[[Any, Array], Tree]
 
 
 class Likelihood(Protocol):
@@ -64,43 +69,74 @@ def match(
 
 
 def tilted(
-    likelihood: Likelihood, mean: Array, variance: Array, flat: Array = np.False_
-) -> tuple[Array, Array, Array]:
+    likelihood: Likelihood,
+    mean: Array,
+    variance: Array,
+    flat: Array = np.False_,
+    function: Function | None = None,
+) -> Any:
     """Return the log mass of ``N(mean, variance)`` times a likelihood, its shift and its variance.
 
-    Where the belief is `flat`, it has density one.
+    Where the belief is `flat`, it has density one. With a `function`, return the mean of that.
     """
     peak, width, smooth, window = likelihood.landmarks()
     centre, variance = np.where(flat, peak, mean), np.where(flat, window * window, variance)
     mode, scale = _mode(likelihood, centre, 1 / variance, smooth)
     spread = tree.apply(lambda x: x[..., None], likelihood)
 
-    def moments(points: Array, log_volumes: Array) -> tuple[Array, Array, Array]:
+    def moments(points: Array, log_volumes: Array) -> Tree:
         """Integrate on some points that are measured from the mode."""
         away = mode[..., None] + points
         logs = spread.log(centre[..., None] + away) - (0.5 / variance)[..., None] * away * away
         top = linalg.peak(logs + log_volumes, -1)
         weights = np.exp(logs + log_volumes - top)
         total = weights.sum(-1)
+        if function is not None:
+            values = function(spread, centre[..., None] + away)
+            return tree.apply(lambda x: (weights * x).sum(-1) / total, values)
         first = (weights * points).sum(-1) / total
         gaps = points - first[..., None]
         return np.log(total) + top[..., 0], first, (weights * gaps * gaps).sum(-1) / total
 
-    def nearly_gaussian() -> tuple[Array, Array, Array]:
+    def nearly_gaussian() -> Tree:
         (nodes,), weights = quadrature.gauss_hermite(1, FEW)
         return moments(scale[..., None] * nodes, np.log(weights) + nodes**2 / 2 + HALF_LOG_TWO_PI)
 
-    def any_shape() -> tuple[Array, Array, Array]:
+    def any_shape() -> Tree:
         return moments(*_two_foci(scale, peak - centre - mode, width, REACH * np.sqrt(variance)))
 
-    log_total, first, second = cond((scale < smooth).all(), nearly_gaussian, any_shape)
+    found = cond((scale < smooth).all(), nearly_gaussian, any_shape)
+    if function is not None:
+        return found
+    log_total, first, second = found
     log_mass = log_total + np.log(scale / np.sqrt(np.where(flat, 1.0, 2 * np.pi * variance)))
     return log_mass, (centre - mean) + mode + first, second
 
 
-def average(
-    function: Callable[[Any, Array], Tree], likelihood: Likelihood, mean: Array, variance: Array
-) -> Tree:
+def expectation(function: Function, likelihood: Likelihood, mean: Array, variance: Array) -> Tree:
+    """As `average`, under the Gaussian times the likelihood that has this mean and variance.
+
+    That is the belief from which the moments came, and unlike them it has the likelihood's tails.
+    """
+    if isinstance(variance, float):
+        return function(likelihood, mean)
+    zero = np.zeros(np.shape(likelihood.log(mean)))
+    variance = np.maximum(variance, 1e-20 * mean * mean + 1e-200) + zero
+
+    def nearer(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        precision, shift, _ = state
+        moved, left = tilted(likelihood, mean + shift / precision, 1 / precision)[1:]
+        miss = shift / precision + moved
+        wanted = np.maximum(precision + 1 / variance - 1 / left, precision / 8)
+        error = np.maximum(abs(miss) / np.sqrt(variance), abs(left / variance - 1))
+        return wanted, shift - miss / left, error.max()
+
+    start = 1 / variance, zero, np.ones(())
+    precision, shift, _ = loop(MOST_FITS, nearer, start, until=lambda state: state[2] < 1e-4)
+    return tilted(likelihood, mean + shift / precision, 1 / precision, function=function)
+
+
+def average(function: Function, likelihood: Likelihood, mean: Array, variance: Array) -> Tree:
     """Return the mean of ``function(likelihood, x)`` for a Gaussian x that has been read."""
     if isinstance(variance, float):
         return function(likelihood, mean)

@@ -88,18 +88,13 @@ class _Counts(Independent):
         super().check()
 
     def statistics(self, regressors: Gaussian, **ports: Any) -> Slopes:
-        """The expected derivatives of the terms. Stein's lemma gives ``Cov(f', z)``."""
-        x, likelihood, _, seen = self.terms(**ports)
-        slope, curvature = (np.where(seen, each, 0.0) for each in self._slopes(likelihood, x))
-        return Slopes.of(x, regressors, slope, -curvature, curvature)
+        """The expected derivatives of the terms."""
+        return Slopes.of(self.terms(**ports), regressors)[0]
 
     def surrogates(self, total: Slopes, cells: Cells) -> list[Surrogate]:
         """A step of Newton's method."""
         design = Design(self.ports[self._predictor], cells, self.size)
         return total.newton(design, self._damped(total))
-
-    def _slopes(self, likelihood: Any, x: Gaussian | Array) -> tuple[Array, Array]:
-        return scalar.average(type(likelihood).slopes, likelihood, *marginals(x))
 
     def _damped(self, total: Slopes) -> np.ndarray:
         """Return the curvatures with which a step in a log rate alone ends at its maximum.
@@ -159,10 +154,6 @@ class Poisson(_Counts):
             return Events(k).log(log_rate) - log_factorial(k)
 
         return _quantile(noise, rate, rate, 1.0, 1.0, log_chance, lambda k: rate / (k + 1))
-
-    def _slopes(self, likelihood: Events, x: Gaussian | Array) -> tuple[Array, Array]:
-        mean, variance = marginals(x)
-        return likelihood.slopes(mean + variance / 2)
 
 
 class Binomial(_Counts):

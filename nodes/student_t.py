@@ -9,7 +9,7 @@ from factorgraph.errors import GraphError
 from factorgraph.expressions import affine, coefficient
 from factorgraph.learning import Cells, Design, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
-from factorgraph.messages.sources import Ahead, Reweighted, Site, marginals, one_at_a_time
+from factorgraph.messages.sources import Ahead, Reweighted, Site, one_at_a_time
 from factorgraph.nodes.custom import scalar
 from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
 
@@ -127,18 +127,12 @@ class StudentT(Independent):
 
     def statistics(self, regressors: Gaussian, **ports: Any) -> Scores:
         """What the derivatives of the log density need, under the belief with its heavy tails."""
-        x, noise, _, seen = self.terms(**ports)
-        mean, variance = marginals(x)
 
-        def parts(each: Misses, at: Array) -> tuple[Array, ...]:
-            slope, weight = each.slopes(at)
-            centred = at - (mean[..., None] if isinstance(x, Gaussian) else mean)
-            return slope, slope * centred, weight, -slope * at, -2 * each.log(at) / (each.dof + 1)
+        def more(noise: Misses, x: Array) -> tuple[Array, Array]:
+            return -noise.slopes(x)[0] * x, -2 * noise.log(x) / (noise.dof + 1)
 
-        found = scalar.expectation(parts, noise, mean, variance)
-        slope, bend, weight, squares, tails = (np.where(seen, each, 0.0) for each in found)
-        slopes = Slopes.of(x, regressors, slope, bend / (variance + 1e-200), weight)
-        return Scores(slopes, 1.0 * seen, squares, tails)
+        slopes, rest = Slopes.of(terms := self.terms(**ports), regressors, more)
+        return Scores(slopes, 1.0 * terms.seen, *rest)
 
     def surrogates(self, total: Scores, cells: Cells) -> list[Surrogate]:
         """Reweighted least squares, EM's step for the scale, and scoring for the log of `dof`."""

@@ -38,12 +38,24 @@ class Slopes(NamedTuple):
     zz: Array
 
     @classmethod
-    def of(cls, x: Any, z: Gaussian, slope: Array, bend: Array, curvature: Array) -> "Slopes":
-        """Return them for the terms' argument x, given ``E[f']`` and f' regressed on x, `bend`."""
+    def of(
+        cls, terms: Terms, z: Gaussian, more: scalar.Function = lambda *_: ()
+    ) -> tuple["Slopes", list[Array]]:
+        """Return them for some terms, with the expectations of any `more` functions."""
+        x, (mean, variance) = terms.argument, marginals(terms.argument)
+
+        def parts(likelihood: Any, at: Array) -> tuple[Array, ...]:
+            slope, curvature = likelihood.slopes(at)
+            centred = at - mean[..., None] if isinstance(x, Gaussian) else 0.0
+            return slope, slope * centred, curvature, *more(likelihood, at)
+
+        found = scalar.expectation(parts, terms.likelihood, mean, variance)
+        slope, moment, curvature, *rest = (np.where(terms.seen, each, 0.0) for each in found)
         gradient = slope[..., None] * z.mean[..., None, :]
-        if isinstance(x, Gaussian):
-            gradient = gradient + bend[..., None] * x.cross(z)
-        return cls(gradient, curvature, curvature.sum(-1)[..., None, None] * second_moment(z, z))
+        if isinstance(x, Gaussian):  # z follows the argument by its regression on that
+            gradient = gradient + (moment / (variance + 1e-200))[..., None] * x.cross(z)
+        zz = curvature.sum(-1)[..., None, None] * second_moment(z, z)
+        return cls(gradient, curvature, zz), rest
 
     def newton(self, design: Design, curvature: np.ndarray) -> list[Surrogate]:
         """Return a Newton step, in which the outputs share their regressors' moments."""

@@ -65,6 +65,7 @@ class Pattern(NamedTuple):
     """Which sites and real cells every member of a batch knows, and which only some may know.
 
     What all know is cut out of the graph. The rest stays in it, with a factor for its data.
+    An output counts as known, since its factor skips the gaps.
     """
 
     known: np.ndarray
@@ -79,6 +80,7 @@ class Pattern(NamedTuple):
         known, cells = np.asarray(seen.all(0)), np.asarray(read.all(0))
         if layout.any_real:
             unread = [v.name for v in layout.variables if v.kind == "input"]
+            unread += evidence.problem.template.outputs.keys() & evidence.problem.values.keys()
             cells |= layout.mask(set(unread)).repeat(layout.size)
             known |= np.logical_and.reduceat(cells, layout.start[:-1])
         return cls(known, seen.any(0) & ~known, cells, read.any(0) & ~cells)

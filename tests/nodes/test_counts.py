@@ -298,3 +298,37 @@ def test_a_poisson_hidden_markov_model_equals_hmmlearns():
     peer.fit(y)
     assert np.allclose(np.exp(fit["log_rates"]), peer.lambdas_, rtol=1e-4)
     assert np.isclose(fit.log_evidence, peer.score(y))
+
+
+def test_heavy_tailed_noise_fits_as_scipy_does_with_gaps():
+    y = 50 + [3, 0.1] * np.random.default_rng(0).standard_t(2.5, (300, 2))
+    y[::9, 0] = np.nan
+    g = fg.Graph()
+    starts = {"mean": [0.0, 0], "scale": [1.0, 1], "dof": [5.0, 5]}
+    g.add(StudentT(g.real("y", 2, over="case"), *map(fg.Parameter, starts, starts.values())))
+    fit = fg.fit(g, {"y": y}, schedules.JunctionTree())
+    for i, column in enumerate(y.T):
+        found = [fit[name][i] for name in ("dof", "mean", "scale")]
+        assert np.allclose(found, stats.t.fit(column[~np.isnan(column)], 3, loc=50), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["poisson", "student"])
+def test_the_gradient_behind_a_hidden_state_is_that_of_quadrature(kind):
+    def node(y, x):
+        argument = fg.Parameter("gain", 0.8) * x + fg.Parameter("offset", 0.3)
+        if kind == "poisson":
+            return Poisson(y, argument)
+        return StudentT(y, argument, fg.Parameter("scale", 0.5), fg.Parameter("dof", 3.0))
+
+    def evidence(gain, offset, scale=None, dof=None):
+        xs = np.linspace(-8, 8, 2001)
+        peer = stats.t(dof, gain * xs + offset, scale) if dof else None
+        each = peer.pdf(2) if peer else stats.poisson.pmf(2, np.exp(gain * xs + offset))
+        return np.log(each @ stats.norm.pdf(xs))
+
+    g = level(node)
+    found = fg.infer(g, {"y": [2]}, compiled=False).gradient
+    at = {name: float(each.value) for name, each in g.parameters.items()}
+    for name, value in at.items():
+        ends = [evidence(**at | {name: value + step}) for step in (1e-4, -1e-4)]
+        assert np.isclose(found[name], (ends[0] - ends[1]) / 2e-4, atol=0.02)

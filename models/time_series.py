@@ -223,7 +223,7 @@ def _season(g: Graph, period: Any, harmonics: int | None) -> Variable:
         A = np.eye(period - 1, k=-1) - first
         g.add(Normal(season, A @ season.prev, _variance("season") * first[:, 0]))
         return season
-    if not isinstance(period, int | float | np.number) or not 2 <= period < np.inf:
+    if not isinstance(period, int | float | np.integer) or not 2 <= period < np.inf:
         raise GraphError(f"harmonics= needs a season of two steps or more, not {period!r}.")
     require_count(harmonics, "harmonics", most=min(int(period // 2), MOST_LAGS), error=GraphError)
     n = 2 * harmonics - (2 * harmonics == period)  # at two steps a turn, the sine is always zero

@@ -51,8 +51,8 @@ class Stationary(Factor):
 
     def __init__(self, *variables: Variable) -> None:
         for each in variables or [None]:
-            whole = isinstance(each, Variable) and each.kind in ("real", "discrete")
-            if not (whole and TIME in each.over):
+            timed = isinstance(each, Variable) and TIME in each.over
+            if not timed or getattr(each, "kind", None) == "input":
                 raise GraphError(
                     f"Stationary takes whole variables over time, real or discrete, not {each!r}."
                 )
@@ -167,7 +167,7 @@ def _discrete_start(group: dict[Variable, Factor]) -> list[Factor]:
     if lag > 1:  # a window moves to one that starts as it ends
         rows, columns = np.indices((n, n), sparse=True)
         P = P[rows, columns % width] * (rows % (n // width) == columns // width)
-    joint, found = applied(settled.stationary_probabilities, P), []
+    joint, found = applied(settled.stationary_probabilities, P), list[Factor]()
     slots = [(v, t) for t in range(lag) for v in group]
     for i, (variable, t) in enumerate(slots):
         if t < _lag(group[variable]):
@@ -290,7 +290,7 @@ def _regressed(
     blocks = np.repeat(np.arange(len(early), dtype=float), [v.size for v, _ in early])
     both = applied(settled.regressions, cov, blocks)
     means = applied(np.add, K, _times(both[0], applied(np.subtract, own, K)))
-    spans, found, read = dict(zip(columns, _spans(columns), strict=True)), [], {}
+    spans, found, read = dict(zip(columns, _spans(columns), strict=True)), [], Row()
     for key, row in zip(early, rows, strict=True):
         read |= row
         found.append({other: means[spans[key], spans[other]] for other in read})
@@ -310,7 +310,7 @@ def _is_zero(which: Any) -> bool:
     return fixed and not which.values.array.any()
 
 
-def _square(cov: Coefficient, n: int) -> Any:
+def _square(cov: Any, n: int) -> Any:
     if not cov.shape:
         return np.diag(np.broadcast_to(cov, n))
     return cov if len(cov.shape) == 2 else np.diag(cov)

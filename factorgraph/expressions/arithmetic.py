@@ -389,7 +389,7 @@ def _expanded(formula: Formula, how: Any, depth: int = 2) -> list[tuple[Operatio
     """Return the maps of a matrix that is linear in one parameter, such as ``I + dt * A``."""
     if how != "@" or len(formula.parameters) > 1 or formula.function not in _LINEAR:
         return []
-    sides = []
+    sides: list[list[tuple[Operation, ...]]] = []
     for side in formula.operands:
         if _plain(side):
             sides.append([(Operation(how, side),)])

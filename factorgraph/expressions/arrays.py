@@ -25,6 +25,8 @@ class Known(Expression):
     roles: tuple[Along, ...] = ()
     selectors: tuple[Any, ...] = ()
     by_position = has_choices = False
+    #: The user's functions that it is computed by.
+    functions: Any
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -84,6 +84,7 @@ def join_node(cls: type[Factor], ports: dict[str, Any], options: dict[str, Any])
 
 def _split_coefficient(which: Coefficient) -> dict[str, Any]:
     several = isinstance(which.source, Choices)
+    numbers: dict[str, Any]
     numbers = {"choices": list(which.source)} if several else {"source": which.source}
     if which.roles and "values" not in vars(which):  # in a formula, where they are not found again
         numbers["roles"] = which.roles

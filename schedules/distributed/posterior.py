@@ -137,7 +137,7 @@ class ChunkedPosterior(Posterior):
         """
         import xarray as xr
 
-        names = [name for ((name, *_),), _ in self._usual]
+        names = [request.refs[0][0] for request in self._usual]
         flags = [(name, self._attribute(name, bool)) for name in ("exact", "converged")]
         return xr.Dataset(self._arrays(names, ("log_evidence", self.log_evidence), *flags))
 

@@ -7,7 +7,7 @@ from contest import Contest, Row
 
 import factorgraph as fg
 from factorgraph import Parameter
-from factorgraph.nodes import Categorical, Normal, Poisson
+from factorgraph.nodes import Categorical, Normal, Poisson, Stationary
 
 
 def job(g, data, steps):
@@ -24,13 +24,15 @@ def peers_job(model, steps):
         return found.llf, found.bse, found.get_forecast(steps).predicted_mean if steps else None
 
 
-def agreeing(offset=0.0, rtol=0.01):
+def agreeing(offset=0.0):
     """Our maximum is at least the peer's, whose evidence is ours less an offset."""
 
     def agree(ours, theirs):
         assert -1e-3 < ours[0] - offset - theirs[0] < 1, (ours[0] - offset, theirs[0])
         if ours[2] is not None:
-            np.testing.assert_allclose(np.ravel(ours[2]), theirs[2], rtol=rtol)
+            np.testing.assert_allclose(
+                np.ravel(ours[2]), theirs[2], atol=0.01 * abs(theirs[2]).max()
+            )
 
     return agree
 
@@ -55,9 +57,8 @@ def nile():
 def sunspots():
     import statsmodels.api as sm
 
-    from factorgraph.nodes import Stationary
-
     spots = sm.datasets.sunspots.load_pandas().data.SUNACTIVITY.to_numpy()
+    spots = spots - spots.mean()
 
     def ours():
         g = fg.Graph()
@@ -67,20 +68,18 @@ def sunspots():
         g.add(
             Normal(x, fg.array(A) @ x.prev, cov=[Parameter("variance", spots.var()), 0.0]),
             Stationary(x),
-            Normal(y, x[0] + ma * x[1] + Parameter("mean", spots.mean()), cov=0.0),
+            Normal(y, x[0] + ma * x[1], cov=0.0),
         )
         return job(g, {"y": spots}, 10)
 
     def theirs():
-        return peers_job(sm.tsa.SARIMAX(spots, order=(2, 0, 1), trend="c"), 10)
+        return peers_job(sm.tsa.SARIMAX(spots, order=(2, 0, 1)), 10)
 
     return Contest(ours, {"statsmodels": theirs}, agreeing())
 
 
 def regimes():
     import statsmodels.api as sm
-
-    from factorgraph.nodes import Stationary
 
     growth = 100 * np.diff(np.log(sm.datasets.macrodata.load_pandas().data.realgdp.to_numpy()))
 

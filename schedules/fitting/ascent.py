@@ -17,13 +17,18 @@ from factorgraph.schedules.fitting.metric import Metric
 PLAIN_STEPS = 4
 #: How many of the latest steps the extrapolation learns from.
 MEMORY = 24
-#: The metric is renewed after a gain of this many nats, or after this many steps.
-RENEWING_GAIN, RENEWING_STEPS = 3.0, 12
+#: Plain steps on a Gaussian chain end once one gains under this many nats.
+SLOW = 3.0
+#: The metric is renewed after this gain for each occurrence of a factor, this relative change in a
+#: root of a variance, or this many steps.
+RENEWING_GAIN, RENEWING_CHANGE, RENEWING_STEPS = 0.1, 0.5, 20
 #: An approximate climb has stalled after this many steps without progress.
 PATIENCE = 15
+#: It has converged if by then it has been where it expected to gain under this many nats.
+SETTLED = 0.01
 #: Differences below this share of the objective are round-off.
 ROUND_OFF = 1e-13
-#: A climb that round-off or quadrature stops this few nats short of the top has converged.
+#: A climb that round-off or a kink stops this few nats short of the top has converged.
 NEGLIGIBLE = 1e-4
 
 
@@ -68,6 +73,28 @@ class Secants:
         return step + (self._bends[:k] * shares - falls @ step) @ inverse @ moves
 
 
+class _Watch:
+    """Follows an approximate climb, whose gradient need not vanish at the top, or anywhere.
+
+    `calmest` is the point near the highest evidence that promised the `least` gain.
+    """
+
+    def __init__(self, first: Point) -> None:
+        self._first = self._top = first.objective
+        self.calmest, self.least, self._idle = first, math.inf, 0
+
+    def stalled(self, point: Point, promise: float, best: Point) -> bool:
+        """Note a step from a point, and tell whether the climb has ceased to make progress."""
+        self._idle += 1
+        if best.objective > self._top + SETTLED:
+            self._top, self.least, self._idle = best.objective, math.inf, 0
+        near = best.objective - point.objective < 3 + (best.objective - self._first) / 100
+        if near and promise < self.least:
+            self._idle *= promise > 0.8 * self.least
+            self.calmest, self.least = point, promise
+        return self._idle >= (PATIENCE // 2 if self.least < SETTLED else PATIENCE)
+
+
 class Ascent:
     """One climb from a starting point; the options are those of `factorgraph.fit`."""
 
@@ -79,24 +106,25 @@ class Ascent:
         self._secants, self._stride, self._damping = Secants(len(start.theta)), 1.0, 1.0
         #: What the last search that found nothing still expected to gain.
         self._left, self._age = math.inf, 0
+        every = (*start.statistics.sums.values(), *start.statistics.adjoints.values())
+        self._renewing_gain = max([SLOW, *(RENEWING_GAIN * sums.count.sum() for sums in every)])
         self._renew(plain=True)
 
     @np.errstate(all="ignore")
     def run(self, iterations: int, report: Callable[[float], None]) -> Outcome:
         """Climb for at most so many iterations, reporting the log evidence after each."""
-        best = first = self._point
-        history, calm, idle, least, gain = list[float](), 0, 0, math.inf, math.inf
+        best, watch = self._point, _Watch(self._point)
+        history, calm, gain = list[float](), 0, math.inf
         for done in range(iterations):
             point, exact = self._point, self._point.statistics.exact
             textbook = not self._accelerate or (done < PLAIN_STEPS and not self._tol)
-            early = done < PLAIN_STEPS and (gain > RENEWING_GAIN or not point.statistics.adjoints)
+            early = done < PLAIN_STEPS and (gain > SLOW or not point.statistics.adjoints)
             plain, self._age = textbook or early, self._age + 1
             if done and (plain or self._stale()):
                 self._renew(textbook)
-            step = self._guess(point.gradient)
             direction = self._secants.direction(point.gradient, self._guess)
-            promise = max(point.gradient @ step, point.gradient @ direction)
-            calm = calm + 1 if promise < self._tol and not self._growing(step) else 0
+            promise = point.gradient @ direction
+            calm = calm + 1 if promise < self._tol and self._calm() else 0
             if calm == 2 or (calm and promise < 1e-3 * self._tol):
                 return self._outcome(point, True, history)
             history.append(point.log_evidence)
@@ -105,19 +133,16 @@ class Ascent:
                 return Outcome(self._metric.proposal, point, False, False, history, self._metric)
             found = (None if plain else self._extrapolated(direction)) or self._plain()
             if found is None:
-                hidden = min(promise, self._left) < max(NEGLIGIBLE, 1e3 * self._noise)
+                enough = max(NEGLIGIBLE, 1e3 * self._noise) if exact else SETTLED
+                hidden = min(promise, self._left if exact else math.inf) < enough
                 return self._outcome(point if hidden else best, hidden, history[:-1])
             gain = found.objective - point.objective
             self._advance(found)
             report(found.log_evidence)
-            # Under approximate beliefs the gradient may vanish a little below the highest evidence.
-            near = best.objective - found.objective < 3 + (best.objective - first.objective) / 100
-            progress = found.objective > best.objective + NEGLIGIBLE or (near and promise < least)
-            idle, least = 0 if exact or progress else idle + 1, min(least, 0.8 * promise)
             best = found if exact or found.objective > best.objective else best
-            if idle >= PATIENCE and self._tol > 0:
-                settled = near and promise < NEGLIGIBLE
-                return self._outcome(found if settled else best, settled, history)
+            if not exact and self._tol > 0 and watch.stalled(point, promise, best):
+                settled = watch.least < SETTLED
+                return self._outcome(watch.calmest if settled else best, settled, history)
         return self._outcome(best, False, history)
 
     @property
@@ -131,23 +156,34 @@ class Ascent:
         self._metric = Metric(self._likelihood, self._point, plain)
         self._renewed, self._age = self._point, 0
         self._likelihood.restrict(self._metric.floor)
+        sizes = RENEWING_CHANGE * abs(self._point.position)
+        self._reach = np.where(self._likelihood.roots, sizes, np.inf)
 
     def _stale(self) -> bool:
         point, then = self._point, self._renewed
-        moved = abs(point.objective - then.objective) > RENEWING_GAIN or self._age > RENEWING_STEPS
-        return bool(moved or (point.held != then.held).any() or point.bends.any())
+        moved = abs(point.position - then.position) > self._reach
+        return bool(
+            abs(point.objective - then.objective) > self._renewing_gain
+            or self._age > RENEWING_STEPS
+            or point.held.tobytes() != then.held.tobytes()
+            or np.count_nonzero(moved) + np.count_nonzero(point.bends)
+        )
 
     def _guess(self, gradient: np.ndarray) -> np.ndarray:
-        free = ~self._point.held
-        return self._metric(gradient * free) * (self._damping * free)
+        return self._metric(gradient) * self._damping
 
-    def _growing(self, step: np.ndarray) -> bool:
-        """Tell whether a variance is rising from so near zero that it promises nothing as yet."""
-        roots = self._likelihood.roots
-        return bool((step[roots] / self._point.position[roots] > 1e-2).any())
+    def _calm(self) -> bool:
+        """Tell whether the plain step promises nothing either.
+
+        A variance that rises from near zero promises nothing as yet, but will.
+        """
+        point, roots = self._point, self._likelihood.roots
+        step = self._guess(point.gradient)
+        growing = (step[roots] / point.position[roots] > 1e-2).any()
+        return bool(point.gradient @ step < self._tol and not growing)
 
     def _extrapolated(self, direction: np.ndarray) -> Point | None:
-        found = self._search(direction * self._stride * ~self._point.held, 5)
+        found = self._search(direction * self._stride, 5)
         if found is None:
             self._secants.count, self._stride = 0, 1.0
         return found
@@ -205,14 +241,17 @@ class Ascent:
 
     def _trapped(self, found: Point) -> bool:
         """Tell whether a step lands on a bound where the gradient vanishes, as for x**2."""
+        stuck = (found.gradient == 0) & (found.position != self._point.position)
+        if not np.count_nonzero(stuck):
+            return False
         lower, upper = self._likelihood.lower, self._likelihood.upper
-        bound = (found.position == lower) | (found.position == upper)
-        stuck = bound & ~found.held & (found.gradient == 0)
-        return bool(stuck.any() and (found.position != self._point.position)[stuck].any())
+        return bool(
+            (stuck & ~found.held & ((found.position == lower) | (found.position == upper))).any()
+        )
 
     def _advance(self, found: Point) -> None:
         point, self._point = self._point, found
-        if (found.held != point.held).any():
+        if found.held.tobytes() != point.held.tobytes():
             self._secants.count = 0
             return
         move, fall = found.position - point.position, point.gradient - found.gradient

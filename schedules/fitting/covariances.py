@@ -101,6 +101,9 @@ class CovarianceSteps:
         The least value of each pivot's square.
     counts
         The occurrences behind each entry.
+    scales, coupled
+        For lone variances, the change in the chart that a unit of gradient calls for; and whether
+        there are larger matrices, which need `step`.
     """
 
     def __init__(
@@ -122,7 +125,8 @@ class CovarianceSteps:
             at, own = np.broadcast_arrays(linalg.diagonal(term.entries), term.floor)
             np.maximum.at(floor, at[at != CONSTANT], own[at != CONSTANT])
         self.floor, self.counts = np.where(np.signbit(least), -least, floor), sums[0] + sums[2]
-        self._stacks = []
+        self._stacks, self.scales = list[tuple[np.ndarray, ...]](), np.zeros(size)
+        self.coupled = any(stack.at.shape[-1] > 1 for stack in chart.stacks)
         for at, loose, live in chart.stacks:
             count, scatter, _, squares, information = sums[:, at] * loose
             U, eye = position[at], np.eye(at.shape[-1])
@@ -137,13 +141,17 @@ class CovarianceSteps:
             Z = Z + (resolved[..., None] * eye - M) + (spare[..., None] * eye + E)
             count = linalg.diagonal(count) + resolved + spare
             self._stacks.append((U, Z, np.where(count > TINY, count**-0.5, 0.0)))
+            if len(eye) == 1:
+                self.scales[at] = loose * (U * self._stacks[-1][2][..., None]) ** 2 / 2
 
-    def step(self, gradient: np.ndarray, out: np.ndarray) -> None:
-        """Write the change in the chart that a gradient there calls for."""
+    def step(self, gradient: np.ndarray) -> np.ndarray:
+        """Return the change in the chart that a gradient there calls for, in larger matrices."""
+        found = np.zeros(len(gradient))
         for (at, loose, _), (U, _, scale) in zip(self._chart.stacks, self._stacks, strict=True):
-            X = (gradient[at] @ U.mT) * linalg.outer(scale, scale)
-            X = X / 2 if U.shape[-1] == 1 else np.triu(X) - X * np.eye(U.shape[-1]) / 2
-            out[at] = loose * (X @ U)
+            if (n := at.shape[-1]) > 1:
+                X = (gradient[at] @ U.mT) * linalg.outer(scale, scale)
+                found[at] = loose * ((X * (np.tri(n).T - np.eye(n) / 2)) @ U)
+        return found
 
     def maximum(self, theta: np.ndarray) -> None:
         """Write the best covariances that the floors allow."""

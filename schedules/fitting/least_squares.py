@@ -41,7 +41,8 @@ class LeastSquares:
         self._scale, self._inverse = self.curvature[chosen] ** -0.5, None
         self._damping = COMPUTED_DAMPING if len(slopes.computed) else DAMPING
         if 0 < len(chosen) <= DIRECT:
-            self._inverse = np.linalg.inv(self._hessian() + self._damping * np.eye(len(chosen)))
+            inverse = np.linalg.inv(self._hessian() + self._damping * np.eye(len(chosen)))
+            self._inverse = inverse * self._scale * self._scale[:, None]
 
     @property
     def spread(self) -> np.ndarray:
@@ -50,14 +51,12 @@ class LeastSquares:
         found[self._chosen] = np.sqrt(self._count[self._chosen]) * self._scale
         return found
 
-    def step(self, gradient: np.ndarray) -> np.ndarray:
-        """Return the change that a gradient calls for. What the data never touch stays as it is."""
-        found = np.zeros(len(gradient))
-        if len(self._chosen):
-            target = self._scale * gradient[self._chosen]
-            solved = self._iterated(target) if self._inverse is None else self._inverse @ target
-            found[self._chosen] = self._scale * solved
-        return found
+    def add_step(self, gradient: np.ndarray, out: np.ndarray) -> None:
+        """Add the change that a gradient calls for. What the data never touch stays as it is."""
+        if self._inverse is not None:
+            out[self._chosen] += self._inverse @ gradient[self._chosen]
+        elif len(self._chosen):
+            out[self._chosen] += self._scale * self._iterated(self._scale * gradient[self._chosen])
 
     def _moves(self, changes: np.ndarray) -> np.ndarray:
         """Return the changes (k, size + 1) in the extended vector, for k scaled changes."""

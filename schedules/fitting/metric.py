@@ -42,11 +42,12 @@ class Metric:
         owned[:p] = chart.covariances.entries | (~chart.linear & chart.probabilities.free)
         own, rest = _split(terms, owned)
         scored = [scoring(x, point.w, x.entries) for x in (*rest.covariances, *rest.counts)]
-        quadratics, self._bends = [*terms.quadratics, *scored], point.bends
-        movable = chart.linear & ~point.held & (self._bends == 0)
+        quadratics = [*terms.quadratics, *scored]
+        movable = chart.linear & ~point.held & (point.bends == 0)
         slopes = vector.slopes(point.w, quadratics)
         self._means = LeastSquares(quadratics, slopes, movable, likelihood.ridge)
-        change, other = self._means.step(point.gradient), np.zeros(p)
+        change, other = np.zeros((2, p))
+        self._means.add_step(point.gradient, change)
         # A closed form has the last word only on entries that nothing else reads.
         shared = owned[:p] & (self._means.curvature > 0)
         if shared.any():
@@ -55,7 +56,7 @@ class Metric:
         self.safe = all(term.bound for term in quadratics) and not (
             shared.any()
             or len(slopes.computed)
-            or self._bends.any()
+            or point.bends.any()
             or point.expected is not None
             or (self.proposal != theta + change).any()
             or any(isinstance(term, Disturbance) for term in own.covariances)
@@ -74,13 +75,16 @@ class Metric:
         steps = CovarianceSteps(
             chart.covariances, scatters, point.position, *extra, likelihood.least
         )
-        self._families: list[Any] = [steps]
+        steps.maximum(self.proposal)
+        self._matrices, self._scales = steps, steps.scales
         if len(chart.probabilities.at):
             counts = sum((pooled(p, *x[:2]) for x in own.counts), likelihood.pseudocounts)
             weights = ProbabilitySteps(chart.probabilities, theta, counts, point.expected, *extra)
-            self._families.append(weights)
-        for family in self._families:
-            family.maximum(self.proposal)
+            weights.maximum(self.proposal)
+            self._scales[chart.probabilities.at] = weights.scales
+        differenced, self._free = point.bends > 0, ~point.held
+        self._scales = np.where(differenced, 1 / point.bends, self._scales) * self._free
+        self._free &= ~differenced
         self.floor, self.counts = steps.floor, steps.counts
         self.proposal = np.clip(self.proposal, vector.lower, vector.upper)
 
@@ -91,11 +95,11 @@ class Metric:
 
     def __call__(self, gradient: np.ndarray) -> np.ndarray:
         """Return the change in the chart that a gradient there calls for."""
-        found = self._means.step(gradient)
-        for family in self._families:
-            family.step(gradient, found)
-        differenced = self._bends > 0
-        return np.divide(gradient, self._bends, found, where=differenced)
+        found = self._scales * gradient
+        self._means.add_step(gradient, found)
+        if self._matrices.coupled:
+            found += self._matrices.step(gradient * self._free) * self._free
+        return found
 
 
 def _split(terms: Terms, owned: np.ndarray) -> tuple[Terms, Terms]:

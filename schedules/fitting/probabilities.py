@@ -68,6 +68,11 @@ class ProbabilitySteps:
         as a whole. The step is then one of iterative proportional fitting.
     gradient, curvature
         By the entries, from whatever else reads them. They count as so many more cases.
+
+    Attributes
+    ----------
+    scales
+        For each free weight, the change in the chart that a unit of gradient calls for.
     """
 
     def __init__(
@@ -90,15 +95,11 @@ class ProbabilitySteps:
         if expected is None:
             total = chart.totals(counts)
             self._weights = np.where(total > TINY, counts, p)
-            self._scale = np.where(total > TINY, mass / total, 0.0)
+            self.scales = np.where(total > TINY, mass / total / 4, 0.0)
         else:
             usual = expected[at] + p * spare
             self._weights = np.where(usual > TINY, p * counts / usual, p)
-            self._scale = np.where(usual > TINY, p / np.maximum(usual, counts), 0.0)
-
-    def step(self, gradient: np.ndarray, out: np.ndarray) -> None:
-        """Write the change in the chart that a gradient there calls for."""
-        out[self._chart.at] = gradient[self._chart.at] * self._scale / 4
+            self.scales = np.where(usual > TINY, p / np.maximum(usual, counts) / 4, 0.0)
 
     def maximum(self, theta: np.ndarray) -> None:
         """Write the best weights."""

@@ -157,7 +157,10 @@ class _Curvature:
         scale = bend[live] ** -0.5
         H, basis = H[live][:, live] * scale * scale[:, None], self._basis[live] * scale[:, None]
         values, vectors = np.linalg.eigh((H + H.T) / 2)
-        least = {FINE: 0.0, COARSE: 1e-4, WIDE: 1e-2}[self._span]
+        # A true Hessian is symmetric, and a curved ridge has no curvature only on its crest.
+        doubt = np.linalg.norm((H - H.T) @ vectors, axis=0) / 2
+        doubt += 0.1 * abs(basis @ self._point.gradient).max(initial=0)
+        least: Any = 0.0 if self._span == FINE else 1e-4 + doubt
         if self._span == FINE and values.min(initial=1.0) < WEAK:
             values, vectors, least = self._refined(values, vectors, basis)
         flat, rates = values <= least, J[live].T * scale

@@ -147,7 +147,7 @@ class Scores(NamedTuple):
 class Differentiated(Learner):
     """A node whose log density is differentiated by its coefficients, at points of the posterior.
 
-    The outer product of those scores stands for the curvature (Berndt et al. 1974).
+    The covariance of those scores stands for the curvature (Berndt et al. 1974).
     """
 
     def __init__(self, factor: Factor, apart: Any = None) -> None:
@@ -160,10 +160,16 @@ class Differentiated(Learner):
         lead = cells.count.ndim
         parts = [cells.entries(x) for x in self._learned]
         entries = linalg.join([x.reshape(*x.shape[:lead], -1) for x in parts], -1)
-        at: Any = np.s_[..., None, :] if total.products.ndim > lead + 1 else np.s_[..., None, None]
-        products = total.products if total.products.ndim > lead + 1 else total.products[at]
-        count = float(cells.count.sum())
-        return [Quadratic(entries[at], total.gradient[at], np.ones((1, 1)), products, count)]
+        (g, products), n = total, np.maximum(cells.count, 1.0)[..., None, None]
+        if products.ndim > lead + 1:
+            entries, g = entries[..., None, :], g[..., None, :]
+        else:
+            entries, g, products, n = (
+                x[..., None, None] for x in (entries, g, products, n[..., 0])
+            )
+        # Far from the maximum the scores' mean would swamp their spread, and shorten the step.
+        spread = products - g.mT @ g * (n - 1) / n**2
+        return [Quadratic(entries, g, np.ones((1, 1)), spread, float(cells.count.sum()))]
 
     def _statistics(self, atom: Atom) -> Tree:
         return self._scores(self._gradient, self.atoms, atom)

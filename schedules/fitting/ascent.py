@@ -114,7 +114,7 @@ class Ascent:
     def run(self, iterations: int, report: Callable[[float], None]) -> Outcome:
         """Climb for at most so many iterations, reporting the log evidence after each."""
         best, watch = self._point, _Watch(self._point)
-        history, calm, gain = list[float](), 0, math.inf
+        history, calm, flat, gain = list[float](), 0, 0, math.inf
         for done in range(iterations):
             point, exact = self._point, self._point.statistics.exact
             textbook = not self._accelerate or (done < PLAIN_STEPS and not self._tol)
@@ -132,7 +132,8 @@ class Ascent:
                 report(point.log_evidence)
                 return Outcome(self._metric.proposal, point, False, False, history, self._metric)
             found = (None if plain else self._extrapolated(direction)) or self._plain()
-            if found is None:
+            flat = flat + 1 if found and abs(found.objective - point.objective) < self._noise else 0
+            if found is None or (flat > 2 * PATIENCE and self._tol):
                 enough = max(NEGLIGIBLE, 1e3 * self._noise) if exact else SETTLED
                 hidden = min(promise, self._left if exact else math.inf) < enough
                 return self._outcome(point if hidden else best, hidden, history[:-1])
@@ -183,7 +184,7 @@ class Ascent:
         return bool(point.gradient @ step < self._tol and not growing)
 
     def _extrapolated(self, direction: np.ndarray) -> Point | None:
-        found = self._search(direction * self._stride, 5)
+        found = self._search(direction * self._stride, 8)
         if found is None:
             self._secants.count, self._stride = 0, 1.0
         return found
@@ -205,29 +206,32 @@ class Ascent:
 
     def _search(self, change: np.ndarray, tries: int, theta: Any = None) -> Point | None:
         """Return the first point along a change that gains. `theta` may be that of its end."""
-        point, likelihood, share = self._point, self._likelihood, 1.0
+        point, likelihood, share, short = self._point, self._likelihood, 1.0, False
         for _ in range(tries):
-            position = point.position + share * change
-            position = position if theta is not None else likelihood.within(position)
+            wanted = point.position + share * change
+            position = likelihood.within(wanted)
+            edge = (position == likelihood.lower) | (position == likelihood.upper)
+            if short:  # of bounds at which there is no likelihood, or no gradient
+                position = np.where(edge, position + 0.05 * (point.position - position), position)
             promise = point.gradient @ (position - point.position)
-            if not promise > -self._noise:
-                share /= 4  # a bound has cut off the part of the change that gains
-                theta = None
+            if not promise > -self._noise:  # a bound has cut off the part of the change that gains
+                share, theta = share / 4, None
                 continue
             found, theta = likelihood.at(position, theta), None
-            if found is None and likelihood.learn_bounds():
+            if found is None and likelihood.learn_bounds(position):
                 continue
+            if np.count_nonzero(edge) and not short:
+                edge &= position != point.position
+                trapped = edge & ~found.held & (found.gradient == 0) if found else edge
+                if short := bool(trapped.any()):
+                    continue
             gain = -math.inf if found is None else self._gain(found, promise)
-            if (
-                found
-                and gain >= min(1e-4 * promise, 1.0) - self._noise
-                and not self._trapped(found)
-            ):
+            if gain >= min(1e-4 * promise, 1.0) - self._noise:
                 return found
             self._left, self._stride = math.inf if found is None else promise, 1.0
             if promise < self._noise:
                 break
-            top = promise / (2 * (promise - gain)) if gain < 0 else 0.7  # of a parabola
+            top = promise / (2 * (promise - gain)) if gain < 0 else 0.5  # of a parabola
             share *= max(top, 0.1) if found else 0.3
         return None
 
@@ -238,16 +242,6 @@ class Ascent:
         if point.statistics.exact or point.statistics.noisy or abs(gain) > 1 + 0.1 * promise:
             return gain
         return (promise + found.gradient @ (found.position - point.position)) / 2
-
-    def _trapped(self, found: Point) -> bool:
-        """Tell whether a step lands on a bound where the gradient vanishes, as for x**2."""
-        stuck = (found.gradient == 0) & (found.position != self._point.position)
-        if not np.count_nonzero(stuck):
-            return False
-        lower, upper = self._likelihood.lower, self._likelihood.upper
-        return bool(
-            (stuck & ~found.held & ((found.position == lower) | (found.position == upper))).any()
-        )
 
     def _advance(self, found: Point) -> None:
         point, self._point = self._point, found

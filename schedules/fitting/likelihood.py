@@ -17,8 +17,8 @@ from factorgraph.schedules.fitting.vector import Numbers, Vector
 
 #: What values of the parameters that the graph or the data rule out can raise.
 REFUSALS = (GraphError, DataError, ImproperError)
-#: Bounds are looked for on up to this many entries.
-MOST_TRIED = 64
+#: A coordinate is on its bound within this share of where it began, if under so many nats are left.
+TOUCHING, LEFT = 1e-6, 1e-10
 
 
 class Constraints(NamedTuple):
@@ -99,7 +99,7 @@ class Likelihood:
         self.normaliser = Normaliser(source) if self._undirected() else None
         self._differences = Differences(self.objective, statistics.noisy)
         self._differenced = np.zeros(len(start), bool)
-        self._untried, lifted = np.flatnonzero(chart.linear & (start > 0)), start.copy()
+        self._tried, lifted = set[tuple[str, float]](), start.copy()
         for stack in chart.covariances.stacks if constraints.floor else ():
             least = np.nan_to_num(floor[linalg.diagonal(stack.at)])
             lifted[stack.at] = raised(start[stack.at], stack, least)
@@ -112,13 +112,24 @@ class Likelihood:
         """Set the least variance at each pivot of a covariance."""
         self.lower[self.roots] = np.sqrt(np.maximum(floor, self.vector.lower)[self.roots])
 
-    def learn_bounds(self) -> bool:
-        """Add, once, the bounds that the factors imply, as on a computed variance. Tell if any."""
-        entries, self._untried = self._untried, np.zeros(0, int)
-        before = np.concatenate([self.lower, self.upper])
-        for i in entries.tolist() if len(entries) <= MOST_TRIED else ():
-            self.lower[i], self.upper[i] = self.vector.limits(self.first.theta, i)
-        return bool((before != np.concatenate([self.lower, self.upper])).any())
+    def learn_bounds(self, refused: np.ndarray) -> bool:
+        """Add any bounds of 0 or 1 that lie on the way to a refused position. Tell if there are.
+
+        They are those that the factors imply, as on a rate or a computed variance.
+        """
+        start, found = self.first.position, False
+        for name, at in self.vector.places.items():
+            for edge, side, inward in ((0.0, self.lower, 1), (1.0, self.upper, -1)):
+                own = at[self.chart.linear[at] & ((start[at] - edge) * inward > 0)]
+                own = own[(side[own] - edge) * inward < 0]
+                if (name, edge) in self._tried or not ((refused[own] - edge) * inward < 0).any():
+                    continue
+                self._tried.add((name, edge))
+                inside, outside = start.copy(), start.copy()
+                inside[own], outside[own] = (edge + k * (start[own] - edge) for k in (1e-3, -1e-3))
+                if self.objective(outside) == -np.inf and self.objective(inside) > -np.inf:
+                    side[own], found = edge, True
+        return found
 
     def within(self, position: np.ndarray) -> np.ndarray:
         """Return the nearest position that the bounds allow."""
@@ -147,7 +158,7 @@ class Likelihood:
         """Return the objective alone; minus infinity where the position is ruled out."""
         try:
             theta = self.vector.clipped(self.chart.theta(position))
-            return self.log_evidence(theta) + self.log_prior(theta)
+            return max(-np.inf, self.log_evidence(theta) + self.log_prior(theta))  # never NaN
         except REFUSALS:
             return -np.inf
 
@@ -196,13 +207,19 @@ class Likelihood:
             raise DataError(
                 f"The statistics for {name} overflow. Start it nearer the data's scale."
             )
-        signs = np.where(self.roots & (position < 0), -1.0, 1.0)
-        size, push = signs * position, signs * gradient
-        low = size <= self.lower * np.where(self.roots, 1 + 1e-6, 1.0)
-        held = np.where(push > 0, size >= self.upper, low & (push < 0))
+        held = self._held(position, gradient)
         gradient[held] = 0.0
         parts = log_evidence, objective, position, gradient, held, expected, bends
         return Point(theta, w, numbers, statistics, terms, *parts)
+
+    def _held(self, position: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """Return which coordinates push on a bound. One that is open is never quite reached."""
+        signs = np.where(self.roots & (position < 0), -1.0, 1.0)
+        size, push = signs * position, signs * gradient
+        bound = np.where(push > 0, self.upper, self.lower)
+        room = (bound - size) * np.sign(push)
+        near = room <= TOUCHING * np.where(self.roots, size, abs(self.chart.start - bound))
+        return near & (push != 0) & ((room * abs(push) < LEFT) | self.roots)
 
     def _pin(self, terms: Terms) -> bool:
         """Tell whether any coordinate is differenced. One that has been stays so."""

@@ -134,7 +134,7 @@ class _Curvature:
         )
         for row, (_, at, rates) in zip(self._basis, ways, strict=True):
             row[at] = rates
-        statistics = point.statistics
+        statistics, self._theta = point.statistics, likelihood.chart.theta(point.position)
         smooth = statistics.exact and not point.bends.any()
         self._span = WIDE if statistics.noisy else FINE if smooth else COARSE
         size, roots = point.position.copy(), likelihood.roots | likelihood.chart.probabilities.free
@@ -212,9 +212,8 @@ class _Curvature:
                 continue
             other, width = (other, 2 * h) if other and abs(h) < self._room[k] else (point, h)
             row = self._basis @ (other.gradient - found.gradient) / width
-            moved = (found.theta - other.theta) / width
-            if span == WIDE:
-                moved = (chart.theta(point.position + 1e-6 * h * way) - point.theta) / (1e-6 * h)
+            short = h * FINE / span
+            moved = (chart.theta(point.position + short * way) - self._theta) / short
             reach = abs(h) * abs(row[k]) ** 0.5 / span
             if 1 / slack < reach < slack:
                 return row, moved

@@ -117,18 +117,6 @@ class Vector:
                     break
         return Slopes(self.size, computed, matrix)
 
-    def limits(self, theta: np.ndarray, entry: int) -> tuple[float, float]:
-        """Return an entry's bounds, with 0 or 1 where a factor refuses the values just beyond."""
-
-        def edge(inside: float, outside: float) -> bool:
-            allowed = [self.allows(_with(theta, entry, x)) for x in (inside, outside)]
-            return allowed == [True, False]
-
-        x, lower, upper = theta[entry], self.lower[entry], self.upper[entry]
-        if lower < 0 < x and edge(1e-3 * x, -1e-3 * x):
-            lower = 0.0
-        return lower, 1.0 if lower == 0 < x < 1 < upper and edge(0.999, 1.001) else upper
-
     def constrained(self, theta: np.ndarray, known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         """Yield the places of the parameters that must stay "symmetric", or keep rows of "shares".
 

@@ -191,9 +191,9 @@ class Differentiated(Learner):
         factor, atom = self.factor, _lookup([*self.atoms, *self._learned], [*rest, *own])
         hidden = [x for x in rest if isinstance(x, Gaussian)]
         if not hidden:
-            return _finite_sum(factor.rules.log_density(**port_values(factor, atom)))
+            return np.sum(factor.rules.log_density(**port_values(factor, atom)))
         if factor.has.expected_log_density:
-            return _finite_sum(factor.rules.expected_log_density(**port_values(factor, atom)))
+            return np.sum(factor.rules.expected_log_density(**port_values(factor, atom)))
         rule = quadrature.points(hidden[0].roots[POSTERIOR].shape[-2])
         rank = own[0].ndim - len(self._learned[0].shape)
 
@@ -207,7 +207,7 @@ class Differentiated(Learner):
             )
 
         logs = factor.rules.log_density(**port_values(factor, at_points))
-        return _finite_sum(rule.weights.reshape(-1, *(1,) * rank) * logs)
+        return np.sum(rule.weights.reshape(-1, *(1,) * rank) * logs)
 
 
 class NoiseScores(NamedTuple):
@@ -238,6 +238,12 @@ class Additive(Differentiated):
     def surrogates(self, total: NoiseScores, cells: Cells) -> list[Surrogate]:  # type: ignore[override]
         """Return scoring for the function's coefficients, and the covariance's own term."""
         (noise, scores), cov = total, self._cov
+        if scores and isinstance(noise, Disturbances):
+            # A change in the function adds up over steps, which each step's score does not show.
+            n = np.sqrt(cells.count).reshape(
+                cells.count.shape + (1,) * (scores.products.ndim - cells.count.ndim)
+            )
+            scores = Scores(scores.gradient, scores.products * np.maximum(n, 1.0))
         found = [] if scores is None else super().surrogates(scores, cells)
         whole = isinstance(cov, Coefficient)
         if isinstance(noise, Disturbances):
@@ -329,8 +335,3 @@ def _example(atom: Any) -> Array:
 
 def _zeros(sums: Sums) -> Sums:
     return tree.apply(lambda x: np.zeros(np.shape(x)), sums)
-
-
-def _finite_sum(logs: Array) -> Array:
-    """Return the sum over the cases that can occur."""
-    return np.where(logs > -np.inf, logs, 0.0).sum()

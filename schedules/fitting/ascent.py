@@ -239,7 +239,7 @@ class Ascent:
         """Return the rise in the objective; for approximate beliefs, what its gradient implies."""
         point = self._point
         gain = found.objective - point.objective
-        if point.statistics.exact or point.statistics.noisy or abs(gain) > 1 + 0.1 * promise:
+        if point.statistics.exact or point.statistics.noisy or abs(gain) > min(1 + promise / 10, 5):
             return gain
         return (promise + found.gradient @ (found.position - point.position)) / 2
 
@@ -250,9 +250,10 @@ class Ascent:
             return
         move, fall = found.position - point.position, point.gradient - found.gradient
         bend, slope = move @ fall, move @ point.gradient
-        if bend > 1e-6 * abs(slope):
+        if bend > 1e-3 * abs(slope):
             self._secants.add(move, fall, bend)
             if not self._metric.safe:
                 self._damping = min(1.0, bend / (fall @ self._metric(fall)))
-        # While the slope hardly eases, as on leaving a saddle, the steps are too short.
-        self._stride = min(3 * self._stride, 1e6) if bend < 0.1 * slope else 1.0
+            self._stride = 1.0
+        else:  # the slope does not ease, as on leaving a saddle, so the steps are too short
+            self._stride = min(3 * self._stride, 1e6)

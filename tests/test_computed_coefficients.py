@@ -1,5 +1,6 @@
 """Computed coefficients, against graphs whose arrays were worked out beforehand in plain NumPy."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -26,13 +27,15 @@ FORMULAS = {
     "ufuncs": lambda a, v, M: np.exp(-1 / a) * np.tanh(M) - abs(M) ** a / 2**a,
     "list": lambda a, v, M: [[a, 1], [0, v[1] * v[0]]],
     "object array": lambda a, v, M: np.array([[np.cos(a), np.sin(a)], [-np.sin(a), 0.5]]),
+    "ufunc on objects": lambda a, v, M: np.exp(np.array([v, [a, M[0, 1]]])),
+    "long sum": lambda a, v, M: np.diag(sum(v[::-1] * a / k**2 for k in range(1, 120))) / 4,
     "products": lambda a, v, M: M @ np.diag(v) @ M.T / (v @ v),
     "linear": lambda a, v, M: np.eye(2) - 0.1 * (np.ones((2, 2)) @ M),
     "scalar plus matrix": lambda a, v, M: 0.1 + M - a,
     "broadcast": lambda a, v, M: M * v + v[:, None] * (1 - a),
     "blocks": lambda a, v, M: np.vstack([v, np.concatenate([M[0, :1], [0.3]])]),
     "whole": lambda a, v, M: np.linalg.solve(M + 2 * np.eye(2), np.outer(v, v)) / v.sum(),
-    "corners": lambda a, v, M: np.where(np.greater(M, 0), np.square(M), scipy.special.expit(a)),
+    "corners": lambda a, v, M: np.where(M > 0, np.square(M), scipy.special.expit(a)),
     "triangle": lambda a, v, M: np.tril(M)[::-1] * np.maximum(v, 0.5)[..., 0],
 }
 
@@ -304,6 +307,10 @@ MISTAKES = {
     ),
     "exp of x.*Nonlinear": lambda: chain(lambda g: (np.exp(g["x"]), 1.0)),
     "no fixed value.*fg.computed": lambda: float(parameters()[0]),
+    "no fixed answer": lambda: max(parameters()[0], 0.5),
+    "has no fixed value": lambda: np.asarray(parameters()[0], float),
+    "Wrap it first": lambda: fg.array(xr.DataArray(DT, dims="time") * parameters()[0] ** 2),
+    "100 operations deep": lambda: functools.reduce(np.hypot, [parameters()[0]] * 200),
     "fails on": lambda: chain(lambda _: (computed(lambda v: v[5], parameters()[1]), 1.0)),
 }
 

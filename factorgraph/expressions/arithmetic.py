@@ -20,10 +20,11 @@ from factorgraph.expressions.base import Affine, Expression, Operation, Term
 from factorgraph.expressions.formulas import Formula
 from factorgraph.expressions.operations import JOINING, MOVING, first_axis, is_named
 from factorgraph.expressions.tape import where
-from factorgraph.indexes.matching import Labelled
+from factorgraph.indexes.matching import Labelled, is_a
 
-#: The most terms that a sum of arrays is kept as.
-MOST_TERMS = 32
+#: The most terms that a product is spread over, and the depth at which a sum of formulas stops
+#: growing deeper.
+MOST_TERMS = DEEP = 16
 
 
 def expression(value: Any) -> Any:
@@ -32,6 +33,8 @@ def expression(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray) and value.dtype == object and _holds(value.tolist()):
         return expression(value.tolist())
+    if is_a(value, "xarray", "DataArray") and isinstance(value.data, Expression):
+        raise GraphError("A DataArray cannot hold expressions. Wrap it first: fg.array(dt) * sd.")
     return applied(np.array, value) if _holds(value) else Coefficient(value)
 
 
@@ -141,7 +144,9 @@ def add(left: Any, right: Any) -> Any:
     """``left + right``."""
     left, right = expression(left), expression(right)
     terms = left.terms + right.terms
-    if _whole(left, right) or (len(terms) > MOST_TERMS and _constant(left) and _constant(right)):
+    source = getattr(left, "source", None)
+    long = isinstance(left, Affine) or (isinstance(source, Formula) and source.depth > DEEP)
+    if _whole(left, right) and not (long and max(_rank(left), _rank(right)) < 2):
         return applied(np.add, left, right)
     found = Affine(terms)
     if _known(found) and not _constant(found) and not _fits(found):  # a scalar input is spread
@@ -162,7 +167,8 @@ def multiply(left: Any, right: Any) -> Any:
     left, right = expression(left), expression(right)
     if _constant(left) and _constant(right):
         fixed = _fixed(left) and _fixed(right)
-        if fixed or _whole(left, right) or min(len(left.terms), len(right.terms)) > 1:
+        few, many = sorted([len(left.terms), len(right.terms)])
+        if fixed or _whole(left, right) or few > 1 or many > MOST_TERMS:
             return applied(np.multiply, left, right)
         if left.is_array and right.is_array and left.rank > right.rank:
             left, right = right, left
@@ -336,7 +342,11 @@ def _folded(value: Any) -> Any:
                 found = applied(np.multiply if kind == "*" else np.matmul, by, found)
         return found
 
-    return functools.reduce(lambda a, b: applied(np.add, a, b), map(folded, value.terms))
+    found = [*map(folded, value.terms)]
+    while len(found) > 1:  # in pairs, so that a long sum is not deep
+        pairs = zip(found[::2], found[1::2], strict=False)
+        found = [*(applied(np.add, *pair) for pair in pairs), *found[len(found) // 2 * 2 :]]
+    return found[0]
 
 
 def _not_affine(what: str) -> MissingRuleError:

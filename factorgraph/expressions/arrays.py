@@ -27,6 +27,7 @@ class Known(Expression):
     by_position = has_choices = False
     #: The user's functions that it is computed by.
     functions: Any
+    parts: Any
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,6 +38,21 @@ class Known(Expression):
     def rank(self) -> int:
         """The most axes that `shape` can have. Which of them follow plates is known only later."""
         return len(self.shape)
+
+    def __bool__(self) -> bool:
+        tests = (np.less, np.less_equal, np.greater, np.greater_equal)
+        if any(isinstance(part, Formula) and part.function in tests for part in self.parts):
+            raise GraphError(f"{self} has no fixed answer. Use np.where, or fg.computed.")
+        return True
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Return the entries as objects, so that no library takes an array for one number."""
+        if dtype is not None and np.dtype(dtype).kind != "O":
+            float(self)  # which raises, with the cure
+        found = np.empty(self.shape, object)
+        for index in np.ndindex(found.shape):
+            found[index] = self[index] if index else self
+        return found
 
     def __iter__(self) -> Iterator[Any]:
         if not self.shape:

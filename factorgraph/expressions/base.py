@@ -94,6 +94,18 @@ class Expression:
     def __rpow__(self, other: Any) -> Any:
         return expressions.arithmetic.applied(np.power, other, self)
 
+    def __lt__(self, other: Any) -> Any:
+        return expressions.arithmetic.applied(np.less, self, other)
+
+    def __le__(self, other: Any) -> Any:
+        return expressions.arithmetic.applied(np.less_equal, self, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return expressions.arithmetic.applied(np.greater, self, other)
+
+    def __ge__(self, other: Any) -> Any:
+        return expressions.arithmetic.applied(np.greater_equal, self, other)
+
     def __matmul__(self, other: Any) -> Any:
         return expressions.arithmetic.matmul(self, other)
 
@@ -113,6 +125,11 @@ class Expression:
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
         return expressions.arithmetic.numpys(function, arguments, options)
+
+
+# On an array of objects, a ufunc calls each entry's method of its own name.
+for _name in "exp expm1 log log1p sqrt sin cos tan arctan sinh cosh tanh".split():  # noqa: SIM905
+    setattr(Expression, _name, lambda self, name=_name: getattr(np, name)(self))
 
 
 class Operation(NamedTuple):

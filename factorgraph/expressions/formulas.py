@@ -17,6 +17,8 @@ from factorgraph.indexes.matching import Along, Labelled, MismatchError
 
 #: The position of an entry that no parameter moves.
 CONSTANT = -1
+#: The most operations that may be nested in one formula.
+DEEPEST = 100
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
 
 
@@ -45,6 +47,13 @@ class Formula:
         ours = isinstance(function, np.ufunc) or hasattr(function, "pull") or is_named(function)
         found = [*self._gathered("functions"), *([] if ours else [function])]
         self.functions = tuple({id(each): each for each in found}.values())
+        inner = (part for each in self.operands for part in getattr(each, "parts", ()))
+        self.depth: int = 1 + max([0, *(x.depth for x in inner if isinstance(x, Formula))])
+        if self.depth > DEEPEST:
+            raise GraphError(
+                f"{self} is over {DEEPEST} operations deep. Put the loop that makes it into a "
+                "function, and pass that to fg.computed."
+            )
         self._written: dict[tuple[str, ...], tuple[ParameterTape, Labelled]] = {}
 
     def mapped(self, change: Callable[[Any], Any]) -> "Formula":

@@ -9,7 +9,7 @@ from factorgraph.engine.cases import entry
 from factorgraph.engine.control import cond, loop
 from factorgraph.engine.linalg import outer
 from factorgraph.engine.tree import Array
-from factorgraph.errors import GraphError
+from factorgraph.errors import GraphError, ScheduleError
 from factorgraph.expressions import Coefficient, affine
 from factorgraph.learning import Cells, Design, Surrogate
 from factorgraph.messages.gaussian import Gaussian
@@ -56,7 +56,7 @@ class Successes(NamedTuple):
 
     def log(self, x: Array) -> Array:
         """Return the log, less a constant."""
-        against = np.where(x > 0, self.failures, self.count)
+        against: Array = np.where(x > 0, self.failures, self.count)
         tail = (self.count + self.failures) * np.log1p(np.exp(-abs(x)))
         return -against * np.where(against > 0, abs(x), 0.0) - tail
 
@@ -109,7 +109,10 @@ class _Counts(Independent):
     def _terms(self, out: Gaussian | Array) -> tuple[Array, Array, Array]:
         """Return the counts with zero for what is none, where they are sound, and where seen."""
         if isinstance(out, Gaussian):
-            raise self.lacks("forward", needed="for counts that are unknown and read elsewhere")
+            raise ScheduleError(
+                f"{self} cannot skip the gaps in counts that another factor reads too. Give these "
+                "counts a variable of their own."
+            )
         sound = (out >= 0) & (out == np.floor(out)) & (out < np.inf)
         return np.where(sound, out, 0.0), sound, ~np.isnan(out)
 

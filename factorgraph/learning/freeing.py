@@ -31,7 +31,7 @@ def freed(graph: Graph, free: Any) -> Graph:
         own = {factor.defines.variable} if factor.defines else {r.variable for r in factor.refs}
         arrays = list(_fixed_arrays(factor)) if everything or own & wanted else []
         owner = str(factor.defines or ",".join(map(str, factor.refs)))
-        fresh = {}
+        fresh: dict[Any, Any] = {}
         for port, which in arrays:
             alone = sum(other == port for other, _ in arrays) == 1
             name = owner if len(factor.coefficients) == 1 else f"{owner}.{port}"
@@ -39,7 +39,7 @@ def freed(graph: Graph, free: Any) -> Graph:
             fresh[which] = Coefficient(Parameter(name, _start(factor, which)), which.selectors)
             names.add(name)
             found |= own
-        factors.append(factor.substituted(lambda atom, fresh=fresh: fresh.get(atom, atom)))
+        factors.append(factor.substituted(({x: x for x in factor.atoms()} | fresh).__getitem__))
     for variable in wanted - found:
         raise GraphError(f"free= names {variable.name!r}, whose distribution has no fixed array.")
     return Graph.of(replace(template, all_factors=(), parameters={})).add(*factors)

@@ -80,7 +80,8 @@ def tilted(
     Where the belief is `flat`, it has density one. With a `function`, return the mean of that.
     """
     peak, width, smooth, window = likelihood.landmarks()
-    centre, variance = np.where(flat, peak, mean), np.where(flat, window * window, variance)
+    centre: Array = np.where(flat, peak, mean)
+    variance = np.where(flat, window * window, variance)
     mode, scale = _mode(likelihood, centre, 1 / variance, smooth)
     spread = tree.apply(lambda x: x[..., None], likelihood)
 

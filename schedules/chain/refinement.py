@@ -47,7 +47,7 @@ class Refinement:
             factor = members[0].factor
             n = len(members) * factor.ports[factor.child or ""].size
             view = Arrays(functools.partial(self._parts, Axis("argument", range(n))))
-            like = Ahead(*[Spec((n,))] * 3)
+            like: Any = Ahead(*[Spec((n,))] * 3)
             self._ahead[members] = Edge(f"ahead of {members[0]}", like, dims, fill=0.0, view=view)
             name, like = f"filtered {members[0]}", {"mean": Spec((n,)), "var": Spec((n,))}
             self._filtered[members] = Edge(name, like, dims, view=view)

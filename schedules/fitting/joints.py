@@ -28,7 +28,7 @@ def _sums(occurrences: Believed, learner: Learner) -> Sums:
     grid, shape = learner.grid, occurrences.shape
     with np.errstate(all="ignore"):
         each = learner.occurrence(occurrences.weight, [*map(occurrences.atom, learner.atoms)])
-    places = [
+    places: list[Any] = [
         *map(occurrences.index.get, grid.dims),
         *map(occurrences.atom, grid.discretes.values()),
     ]

@@ -85,12 +85,12 @@ def samples(
     if n is not None:
         require_count(n, "n", error=DataError)
     template, rng = problem.template, generator(seed)
-    for factor in (f for f in template.all_factors if f.has.decide and f.defines):
-        if factor.defines.variable.name not in problem.values:
+    for factor in (f for f in template.all_factors if f.has.decide):
+        if factor.defines and factor.defines.variable.name not in problem.values:
             raise DataError(f"{factor} chooses its input only in a stream. Give it in the data.")
     dim = unused("sample", {*problem.axes.sizes, *template.variables})
     many = replace(problem, axes=problem.axes.replaced(dim, n or 1), batch=(dim, *problem.batch))
-    found, replaced = {}, {}
+    found, replaced = {}, dict[Factor, Factor]()
     for name, each in parameters.items():
         nbytes = 4 * sum(x.nbytes for x in tree.leaves(each.example)) * math.prod(many.batch_shape)
         memory.require(nbytes, f"Drawing {name!r} {n or 1:,} times", "Draw fewer at a time.")

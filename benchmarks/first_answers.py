@@ -18,7 +18,7 @@ from rows.chains import random_system, with_gaps
 
 import factorgraph as fg
 from factorgraph import models, schedules
-from factorgraph.nodes import Categorical, Cost, Normal
+from factorgraph.nodes import Categorical, Cost, Nonlinear, Normal
 
 LENGTH = 2000
 rng = np.random.default_rng(0)
@@ -59,7 +59,7 @@ def stream(*sizes, **options):
 
 def fit(*sizes, **options):
     g, data = chain(*sizes, fitted=True, **options)
-    return lambda: fg.fit(g, {"y": data["y"][:200]}, iterations=5)
+    return lambda: fg.fit(g, {"y": data["y"][:200]}, iterations=5, tol=0)
 
 
 def draw(n, modes):
@@ -76,6 +76,35 @@ def sensors(count):
         g.add(Normal(g.real(f"y{i}", 1, over="time"), rng.normal(size=(1, 4)) @ x, 1.0))
     data = {f"y{i}": with_gaps(rng, rng.normal(size=LENGTH), 0.1) for i in range(count)}
     return lambda: fg.infer(g, data)["x"].mean
+
+
+def lagged(n):
+    g = fg.Graph()
+    x, y = g.real("x", 1, over="time"), g.real("y", 1, over="time")
+    g.add(Normal(x, sum(0.5 / n * x.lag(k + 1) for k in range(n)), 1.0), Normal(y, x, 1.0))
+    return lambda: fg.infer(g, {"y": rng.normal(size=LENGTH)})["x"].mean
+
+
+def scalars(n):
+    g = fg.Graph()
+    xs = [g.real(f"x{i}", 1, over="time") for i in range(n)]
+    g.add(*(Normal(x, 0.8 * x.prev + 0.1 * xs[i - 1].prev, 1.0) for i, x in enumerate(xs)))
+    g.add(*(Normal(x.first, 0.0, 1.0) for x in xs), Normal(g.real("y", 1, "time"), sum(xs), 1.0))
+    return lambda: fg.infer(g, {"y": rng.normal(size=LENGTH)})["x0"].mean
+
+
+def nonlinear(n):
+    A, Q, C, R = random_system(rng, n, n // 2)
+    g = fg.Graph()
+    x, y = g.real("x", n, over="time"), g.real("y", n // 2, over="time")
+    move = Nonlinear(x, lambda x: A @ np.tanh(x), x.prev, cov=Q)
+    g.add(Normal(x.first, 0.0, 1.0), move, Normal(y, C @ x, R))
+    return lambda: fg.infer(g, {"y": rng.normal(size=(LENGTH, n // 2))})["x"].mean
+
+
+def best(*sizes):
+    g, data = chain(*sizes)
+    return lambda: fg.most_probable(g, data)["s"]
 
 
 def plant(n, modes):
@@ -128,6 +157,10 @@ JOBS = dict(
         job("Controller", control, 16, 4),
         job("Draws under Merge(8)", draw, 4, 3),
         ("Smoother, 4 states, 24 separate sensors", functools.partial(sensors, 24)),
+        job("Smoother over lags", lagged, 16),
+        job("Smoother over scalar variables", scalars, 16),
+        job("Nonlinear smoother", nonlinear, 16),
+        job("Most probable modes", best, 16, 4),
     ]
 )
 

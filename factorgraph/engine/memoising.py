@@ -22,7 +22,9 @@ def memoise(scope: Scope, looped: bool = False) -> None:
     kept = []
     for node in scope.nodes:
         if node.op == "loop":
-            memoise(node.blocks[0], looped=True)
+            memoise(
+                node.blocks[0], looped=not node.attrs[1]
+            )  # a rare loop is over before it settles
         if not looped:
             continue
         inner = [arg for arg in needs(node) if arg.scope is scope or arg in behind]

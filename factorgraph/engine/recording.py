@@ -53,7 +53,8 @@ class Recording:
         self._program = program
         self._loops: list[tuple[Loop, Scope]] = []
         self._held: dict[Edge, Tree] = {}
-        self._fresh: dict[Edge, tuple[Access, list[TraceNode]]] = {}
+        #: The messages read or written since the last loop began or ended, while they still stand.
+        self._fresh: dict[Edge, dict[Access, list[TraceNode]]] = defaultdict(dict)
         self._recorder = Recorder()
         self.root = self._recorder.scopes[0]
         token = RECORDER.set(self._recorder)
@@ -137,8 +138,8 @@ class Recording:
         edge = access.edge
         if edge.local:
             return self._held[edge]
-        if edge in self._fresh and self._fresh[edge][0] == access:
-            return tree.rebuild(edge.like, map(Traced, self._fresh[edge][1]))
+        if access in self._fresh[edge]:
+            return tree.rebuild(edge.like, map(Traced, self._fresh[edge][access]))
         found = []
         for i, spec in enumerate(tree.leaves(edge.like)):
             row = self._row(access, spec)
@@ -151,8 +152,14 @@ class Recording:
                 )
             else:
                 node = trace.record("window", args, spec.shape, spec.dtype)
-            found.append(Traced(node))
-        return tree.rebuild(edge.like, found)
+            found.append(node)
+        self._remember(access, found)
+        return tree.rebuild(edge.like, map(Traced, found))
+
+    def _remember(self, access: Access, nodes: list[TraceNode]) -> None:
+        """Give later readers of a message the same nodes, so that their work on it is done once."""
+        if not any(isinstance(at, Access) for at in access.positions):
+            self._fresh[access.edge][access] = nodes
 
     def _overwritten(self, access: Access) -> bool:
         """Tell whether the iteration that reads a message may also write where it lies."""
@@ -178,8 +185,8 @@ class Recording:
             trace.place(scope, "store", (self._slot("array", edge, i), row, value), attrs=add)
             stored.append(value)
         self._fresh.pop(edge, None)
-        if not add and not any(isinstance(at, Access) for at in access.positions):
-            self._fresh[edge] = (access, stored)
+        if not add:
+            self._remember(access, stored)
 
     def _turn(self, row: TraceNode) -> Scope:
         """Return the scope in which a changing message is read or written.

@@ -11,7 +11,9 @@ import pytest
 
 from factorgraph.engine.control import steady
 from factorgraph.engine.native import cache
+from factorgraph.engine.native.lowering import Lowering
 from factorgraph.engine.program import Edge, Program, Scan, Send
+from factorgraph.engine.recording import Recording
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
 from factorgraph.engine.wiring import wire
@@ -127,3 +129,22 @@ def test_a_value_that_creeps_by_less_than_its_slack_each_step_has_not_settled():
     workspace = runner.workspace({"time": 10_000})
     runner.run(workspace, compiled=True)
     assert workspace[last] == pytest.approx(2000, abs=4)
+
+
+def test_a_kernel_that_is_cut_into_sections_agrees_with_numpy(folder, monkeypatch):
+    monkeypatch.setenv("FACTORGRAPH_THREADS", "3")
+    scale, x = Edge("scale", Spec((3,)), fill=0.5), Edge("x", Spec((3, 3)), fill=1.0)
+
+    def churn(x, scale):
+        for i in range(150):  # the test and the powers are hoisted out of the loops
+            x = np.where(scale > i % 2, x.T * scale, 1 - x) + scale ** (i % 3) + x[::-1] / 9
+            x = x / (1 + abs(x).max())
+        return x
+
+    loops = [Scan("time", [Send("churn", churn, [x, scale], x)], reverse=way) for way in (0, 1)]
+    runner = Runner(Program(loops))
+    builder = Lowering(Recording(runner.program), 4).builder
+    assert any(each.section for each in builder.subroutines.values())
+    plain, compiled = runner.workspace({"time": 2}), runner.workspace({"time": 2})
+    runner.run(plain, compiled=False), runner.run(compiled, compiled=True)
+    np.testing.assert_allclose(compiled[x], plain[x], rtol=1e-12)

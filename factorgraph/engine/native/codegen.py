@@ -16,7 +16,7 @@ from factorgraph.engine import sharing
 from factorgraph.engine.native import symbols
 
 if TYPE_CHECKING:
-    from factorgraph.engine.native.ir import Builder
+    from factorgraph.engine.native.ir import Builder, Routine
 
 #: Subroutines are compiled in modules of about this much text, which the cores share out.
 MODULE_CHARACTERS = 150_000
@@ -54,11 +54,12 @@ def objects(builder: "Builder") -> list[bytes]:
             if 4 * len(names & wanted.keys()) >= len(names) and defined.isdisjoint(names):
                 reused.append(code)
                 defined |= names
-        groups = [*_groups({name: x[1] for name, x in wanted.items() if name not in defined})]
+        groups = [*_groups({name: x for name, x in wanted.items() if name not in defined})]
+        modules = [(builder.module(group), wanted[group[0]].section) for group in groups]
         # Addresses come out hoisted already, and this pass would take a third of the time.
         llvm.set_option("", "--disable-lsr=true")
         try:
-            main, *made = _side_by_side([builder.main_module(), *map(builder.module, groups)])
+            main, *made = _side_by_side([(builder.main_module(), True), *modules])
         finally:
             llvm.set_option("", "--disable-lsr=false")
         _RECENT.extend(zip(map(set, groups), made, strict=True))
@@ -83,26 +84,31 @@ def _target() -> Any:
     return target.create_target_machine(cpu, features, opt=2, codemodel="jitdefault", jit=True)
 
 
-def _groups(bodies: dict[str, str]) -> Iterator[list[str]]:
+def _groups(routines: "dict[str, Routine]") -> Iterator[list[str]]:
+    """Yield the names for each module. A section has one to itself."""
     group, size = [], 0
-    for name, body in bodies.items():
+    for name, routine in routines.items():
+        if routine.section:
+            yield [name]
+            continue
         group.append(name)
-        if (size := size + len(body)) > MODULE_CHARACTERS:
+        if (size := size + len(routine.body)) > MODULE_CHARACTERS:
             yield group
             group, size = [], 0
     if group:
         yield group
 
 
-def _side_by_side(texts: Sequence[str]) -> list[bytes]:
-    """Compile modules, of which the first is the kernel's. No thread outlives the call."""
-    pending, codes = collections.deque(enumerate(texts)), dict[int, bytes]()
+def _side_by_side(texts: Sequence[tuple[str, bool]]) -> list[bytes]:
+    """Compile modules, the longest first. No thread outlives the call."""
+    pending = collections.deque(sorted(enumerate(texts), key=lambda pair: -len(pair[1][0])))
+    codes: dict[int, bytes] = {}
 
     def work() -> None:
         with contextlib.suppress(IndexError):
             while True:
                 i, text = pending.popleft()
-                codes[i] = _object(text, tidy=i == 0)
+                codes[i] = _object(*text)
 
     others = [threading.Thread(target=work) for _ in texts[1 : sharing.threads()]]
     try:
@@ -114,7 +120,7 @@ def _side_by_side(texts: Sequence[str]) -> list[bytes]:
         for thread in others:
             if thread.ident is not None:
                 thread.join()
-    return [codes.get(i) or _object(text, tidy=i == 0) for i, text in enumerate(texts)]
+    return [codes.get(i) or _object(*text) for i, text in enumerate(texts)]
 
 
 def _object(text: str, tidy: bool) -> bytes:

@@ -11,11 +11,13 @@ import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 _RELATIONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
-#: The values of the main function are named ``%m1``, and those of a subroutine ``%s1``.
-_OF_MAIN = re.compile(r"%m\d+")
+#: Values are named ``%m1`` in the kernel, ``%l1`` in a section and ``%s1`` in a subroutine.
+_OUTER = {"%l": re.compile(r"%m\d+"), "%s": re.compile(r"%[ml]\d+")}
+_CALLED = re.compile(r"call void @(\w+)")
+_WEIGHTS = '!0 = !{!"branch_weights", i32 1, i32 99}\n!1 = !{!"branch_weights", i32 99, i32 1}'
 
 
 class Type:
@@ -107,6 +109,14 @@ class Definition:
         return "{\n" + "\n".join(map(str, self.blocks)) + "\n}"
 
 
+class Routine(NamedTuple):
+    """The text of a function. A `section` calls others."""
+
+    parameters: str
+    body: str
+    section: bool
+
+
 def _binary(operation: str) -> Callable[..., Value]:
     def emit(self: "Builder", a: Value, b: Value, flags: Sequence[str] = ()) -> Value:
         return self.pure(a.type, f"{operation} {' '.join(flags)} {a.typed}, {b.name}")
@@ -135,15 +145,17 @@ class Builder:
     declared
         The declaration of each function from outside, by name.
     subroutines
-        The parameters and the body of each subroutine, by a name that is a digest of those.
+        The subroutines and the sections, each by a name that is a digest of it.
+    frame
+        The kernel, or the section that is being written.
     """
 
     def __init__(self) -> None:
-        self.main = Definition("%m")
+        self.main = self.frame = Definition("%m")
         self.block = self.main.entry
         self.arguments = [self.main.value(POINTER, self.block) for _ in range(2)]
         self.declared: dict[str, str] = {}
-        self.subroutines: dict[str, tuple[str, str]] = {}
+        self.subroutines: dict[str, Routine] = {}
         self.tables: dict[str, Value] = {}
         self._ranks = itertools.count(1)
 
@@ -310,33 +322,49 @@ class Builder:
         function = Definition("%s")
         with self.goto_block(function.entry):
             yield
-        renamed: dict[str, str] = {}
-        body = _OF_MAIN.sub(lambda x: renamed.setdefault(x[0], f"%p{len(renamed)}"), str(function))
-        args = [self.main.values[name] for name in renamed]
-        parameters = ", ".join([f"{x.type.text} {renamed[x.name]}" for x in args])
-        name = "f" + hashlib.sha256((parameters + body).encode()).hexdigest()[:32]
-        self.subroutines[name] = parameters, body
-        self.block.lines.append(f"call void @{name}({', '.join([x.typed for x in args])})")
+        self._call(function)
+
+    @contextmanager
+    def section(self) -> Iterator[None]:
+        """Write a long part of the kernel as a `subroutine` that may call others."""
+        self.frame = function = Definition("%l")
+        with self.goto_block(function.entry):
+            self.branch(first := self.append_basic_block())
+            self.position_at_end(first)
+            yield
+        self.frame = self.main
+        self._call(function, section=True)
 
     def main_module(self) -> str:
         """Return the text of a module that defines the kernel."""
         slots, scratch = self.arguments
         return self._module(
             *(f"{x.name} = private constant {content}" for content, x in self.tables.items()),
-            *(f"declare void @{name}({x[0]}) nounwind" for name, x in self.subroutines.items()),
             f"define void @kernel({slots.typed}, ptr noalias {scratch.name}) nounwind {self.main}",
         )
 
     def module(self, names: Iterable[str]) -> str:
-        """Return the text of a module that defines some subroutines."""
+        """Return the text of a module that defines some subroutines, or one section."""
         form = "define void @{}({}) nounwind {}"
         return self._module(*(form.format(name, *self.subroutines[name]) for name in names))
 
     def _module(self, *definitions: str) -> str:
-        weights = (
-            '!0 = !{!"branch_weights", i32 1, i32 99}\n!1 = !{!"branch_weights", i32 99, i32 1}'
-        )
-        return "\n".join([*self.declared.values(), *definitions, weights])
+        text = "\n".join(definitions)
+        called = dict.fromkeys(_CALLED.findall(text))
+        own = [f"declare void @{x}({self.subroutines[x].parameters}) nounwind" for x in called]
+        return "\n".join([*self.declared.values(), *own, text, _WEIGHTS])
+
+    def _call(self, function: Definition, section: bool = False) -> None:
+        """Make parameters of the outer values that a function reads, and call it."""
+        renamed: dict[str, str] = {}
+        outer = _OUTER[function.prefix]
+        body = outer.sub(lambda x: renamed.setdefault(x[0], f"%p{len(renamed)}"), str(function))
+        args = [self.frame.values.get(name) or self.main.values[name] for name in renamed]
+        types = ["ptr noalias" if x is self.arguments[1] else x.type.text for x in args]
+        parameters = ", ".join(map(" ".join, zip(types, renamed.values(), strict=True)))
+        name = "f" + hashlib.sha256((parameters + body).encode()).hexdigest()[:32]
+        self.subroutines[name] = Routine(parameters, body, section)
+        self.block.lines.append(f"call void @{name}({', '.join([x.typed for x in args])})")
 
     @contextmanager
     def _arm(self, block: BasicBlock, after: BasicBlock) -> Iterator[None]:

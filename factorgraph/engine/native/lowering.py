@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,8 @@ from factorgraph.engine.trace import TraceNode, contiguous_strides
 
 #: The most instructions fused into one expression.
 LONGEST_FUSED = 100
+#: A kernel of more operations than the first is cut up, at its loops of more than the second.
+LONG_KERNEL, LONG_LOOP = 3000, 100
 COSTS = {"exp": 20, "log": 20}
 
 
@@ -45,6 +47,7 @@ class Lowering:
         self._moved: dict[TraceNode, Value] = {}
         self._turn: Any = None
         self._rooms: dict[TraceNode, Strided] = {}
+        self._long = sum(map(_length, recording.root.nodes)) > LONG_KERNEL
         self._emit(recording.root.nodes)
 
     def _emit(self, nodes: Sequence[TraceNode]) -> None:
@@ -359,6 +362,14 @@ class Lowering:
         return [*held, *stacks]
 
     def _loop(self, node: TraceNode, start: Operand, stop: Operand) -> None:
+        """Emit a loop. In a long kernel each long one is a section, so that cores share them."""
+        long = [x for x in node.scope.nodes if x.op == "loop" and _length(x) > LONG_LOOP]
+        inside = self.builder.frame is not self.builder.main
+        apart = self._long and len(long) > 1 and node in long and not inside
+        with self.builder.section() if apart else nullcontext():
+            self._iterate(node, start, stop)
+
+    def _iterate(self, node: TraceNode, start: Operand, stop: Operand) -> None:
         build, (reverse, rare), (scope,) = self.builder, node.attrs, node.blocks
         first, end, outer = self._number(start), self._number(stop), self._turn
         early, turns = pipelining.early(scope), build.sub(end, first)
@@ -407,6 +418,10 @@ class Lowering:
     def _arrive(self, done: Any) -> None:
         self.builder.branch(done)
         self.builder.position_at_end(done)
+
+
+def _length(node: TraceNode) -> int:
+    return 1 + sum(_length(each) for block in node.blocks for each in block.nodes)
 
 
 def _small(shape: tuple[int, ...]) -> bool:

@@ -56,6 +56,8 @@ class Storage:
     #: Writes put off until something reads the memory: (block, offset, vector). None once it has.
     unwritten: list[tuple[Any, int, Value]] | None = None
     size: int = 0
+    #: The function whose stack it lies on, and in which its vectors are `known`.
+    frame: Any = None
 
 
 @dataclass(frozen=True)
@@ -141,18 +143,18 @@ class Machine:
 
     @property
     def _apart(self) -> bool:
-        return self.builder.block.function is not self.builder.main
+        return self.builder.block.function is not self.builder.frame
 
     def allocate(self, shape: tuple[int, ...], kind: type, remembered: bool = True) -> Strided:
         """Return a new array. One that is written more than once must not be `remembered`."""
-        size = math.prod(shape)
-        if not remembered:
-            return Strided.over(Storage(None, kind, None, size=size), shape)
-        return Strided.over(Storage(None, kind, unwritten=[], size=size), shape)
+        storage = Storage(None, kind, None, size=math.prod(shape), frame=self.builder.frame)
+        if remembered:
+            storage.known, storage.unwritten = {}, []
+        return Strided.over(storage, shape)
 
-    def lasting(self, shape: tuple[int, ...], kind: type) -> Strided:
+    def lasting(self, shape: tuple[int, ...], kind: type, frame: Any = None) -> Strided:
         """Return a new array in the scratch block, which is still there in the call's next run."""
-        with self.builder.goto_block(self.builder.main.entry):
+        with self.builder.goto_block((frame or self.builder.frame).entry):
             pointer = self.builder.gep(self.scratch, [INT(self.scratch_bytes)], BYTE)
         self.scratch_bytes += -(-8 * math.prod(shape) // 64) * 64
         return Strided.over(Storage(pointer, kind, None), shape)
@@ -320,7 +322,8 @@ class Machine:
         """Return the elements that lie `steps` on from the one at `index`."""
         start, storage = self.offset(array.offset, index, array.strides), array.storage
         # LLVM cannot always pass a vector of truth values to a function.
-        known = None if self._apart and storage.kind is bool else storage.known
+        passed = storage.frame is not self.builder.block.function
+        known = None if passed and storage.kind is bool else storage.known
         if known and isinstance(start, int) and all(start + step in known for step in steps):
             return self.lanes.assemble([known[start + step] for step in steps])
         if _is_dense(steps):
@@ -328,19 +331,20 @@ class Machine:
         scattered = [self.offset(start, [step], [1]) for step in steps]
         return self.lanes.assemble([(self._load(storage, at, 1), 0) for at in scattered])
 
-    def _memory(self, size: int, kind: type) -> Value:
+    def _memory(self, size: int, kind: type, frame: Any) -> Value:
         """Return room for an array: on the stack if it is small, and for as long as that lasts."""
         if size > STACKED or self._stack_bytes + 8 * size > STACK_BYTES:
-            return self.lasting((size,), kind).storage.pointer
+            return self.lasting((size,), kind, frame).storage.pointer
         aligned = size >= self.width and kind is not bool  # straddling cache lines costs double
-        of, main = ir.array_of(STORED[kind], size), self.builder.main
-        pointer = self.builder.alloca(of, 8 * self.width * aligned, main)
+        pointer = self.builder.alloca(
+            ir.array_of(STORED[kind], size), 8 * self.width * aligned, frame
+        )
         self._stack_bytes += 8 * (-(-size // self.width) * self.width if aligned else size)
         return pointer
 
     def _address(self, storage: Storage, offset: Place) -> Value:
         if storage.pointer is None:
-            storage.pointer = self._memory(storage.size, storage.kind)
+            storage.pointer = self._memory(storage.size, storage.kind, storage.frame)
         pointer, element = storage.pointer, STORED[storage.kind]
         if isinstance(offset, Value):
             offset = Offset(0, ((offset, 1),))
@@ -364,7 +368,8 @@ class Machine:
 
     def _store(self, storage: Storage, offset: Place, vector: Value) -> None:
         width = vector.type.count
-        if isinstance(offset, int) and storage.known is not None and not self._apart:
+        own = storage.frame is self.builder.block.function
+        if isinstance(offset, int) and storage.known is not None and own:
             storage.known.update({offset + lane: (vector, lane) for lane in range(width)})
             if storage.unwritten is not None:
                 storage.unwritten.append((self.builder.block, offset, vector))

@@ -33,7 +33,7 @@ def expression(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray) and value.dtype == object and _holds(value.tolist()):
         return expression(value.tolist())
-    if is_a(value, "xarray", "DataArray") and isinstance(value.data, Expression):
+    if is_a(value, "xarray", "DataArray") and _holds([value.data, *value.values.flat[:1]]):
         raise GraphError("A DataArray cannot hold expressions. Wrap it first: fg.array(dt) * sd.")
     return applied(np.array, value) if _holds(value) else Coefficient(value)
 

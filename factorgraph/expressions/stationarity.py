@@ -43,9 +43,10 @@ def _pull_covariance(weights: Any, P: Any, A: Any, W: Any) -> tuple[Any, Any]:
 def stationary_covariance(A: np.ndarray, W: np.ndarray) -> np.ndarray:
     """Solve ``P = A P A' + W``, by summing twice as many steps of noise at each round."""
     P, power = W, A
+    times: Any = np.ndarray.dot if A.ndim == W.ndim == 2 else np.matmul  # half the overhead
     for _ in range(DOUBLINGS):
-        P = P + power @ P @ power.mT
-        power = power @ power
+        P = P + times(times(power, P), power.mT)
+        power = times(power, power)
         if (size := np.vdot(power, power)) < NOTHING:
             return P
         if not size < np.inf:

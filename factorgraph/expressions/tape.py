@@ -189,7 +189,7 @@ class Tape:
         with np.errstate(all="ignore"):
             for function, arguments, out, shape in reversed(self.steps):
                 weights = total[out].reshape(shape)
-                if not weights.any():
+                if not np.count_nonzero(weights):
                     continue
                 arrays = [vector[at] for at in arguments]
                 parts = self._pull(function, weights, vector[out].reshape(shape), arrays)

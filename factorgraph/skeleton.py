@@ -19,8 +19,15 @@ KEPT = 32
 #: A graph with more factors, or more bytes in its indices and options, keeps to itself.
 MOST_FACTORS, MOST_BYTES = 500, 2**21
 
+
+class Skeleton(Template):
+    """A template without numbers, which so many `graphs` have shared."""
+
+    graphs = 0
+
+
 P = TypeVar("P", bound=Problem)
-_SKELETONS: OrderedDict[tuple[int, str], tuple[Template, list[Coefficient]]] = OrderedDict()
+_SKELETONS: OrderedDict[tuple[int, str], tuple[Skeleton, list[Coefficient]]] = OrderedDict()
 _LOCK = threading.Lock()
 
 
@@ -62,8 +69,9 @@ def _found(template: Template) -> Any:
     if (key := digest(parts, most_bytes=MOST_BYTES)) is None or (now := revision.current()) is None:
         return None
     with _LOCK:
-        kept = _SKELETONS.pop((now, key), None) or (Template(*parts), [*blanks.values()])
+        kept = _SKELETONS.pop((now, key), None) or (Skeleton(*parts), [*blanks.values()])
         _SKELETONS[now, key] = kept
+        kept[0].graphs += 1
         if len(_SKELETONS) > KEPT:
             _SKELETONS.popitem(last=False)
     blanks = dict(zip(blanks, kept[1], strict=True))

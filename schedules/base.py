@@ -28,7 +28,7 @@ from factorgraph.errors import ScheduleError, UnknownNameError
 from factorgraph.results.beliefs import Belief
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
-from factorgraph.skeleton import shared
+from factorgraph.skeleton import Skeleton, shared
 from factorgraph.variables import Ref, Variable
 
 if TYPE_CHECKING:
@@ -78,6 +78,8 @@ class Binding(ABC, Generic[Result]):
     def run(self, problem: Problem, compiled: bool | None = None) -> Workspace:
         """Return the workspace in which every message has been sent."""
         workspace = self.load(problem)
+        if isinstance(problem.template, Skeleton):
+            self.runner.serve(problem.template.graphs)
         self.runner.run(workspace, compiled)
         return workspace
 

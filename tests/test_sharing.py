@@ -94,6 +94,18 @@ def test_a_short_run_takes_a_kernel_that_is_at_hand():
     assert compiles(None)
 
 
+def test_a_few_short_runs_on_new_graphs_do_not_compile_but_many_do():
+    def compiles():
+        problem = skeleton.shared(Problem.read(level(name="short"), {"y": Y[:6]}))
+        binding = fg.schedules.ForwardBackward().bind(problem)
+        binding.run(problem)
+        return binding.runner.compiled
+
+    verdicts = [compiles() for _ in range(20)]
+    assert not any(verdicts[:8])
+    assert verdicts[-1]
+
+
 @pytest.mark.parametrize("labels", [["a"], ["b"], [1], [True], [1.0], [pd.Timestamp(0)]], ids=str)
 @pytest.mark.parametrize("name", ["x", "z"])
 def test_names_and_labels_are_each_graphs_own(name, labels):

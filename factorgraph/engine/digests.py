@@ -26,7 +26,7 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes, type(...)})
 _LIBRARIES = frozenset({TOOLKIT, "numpy", "scipy", "pandas", *sys.stdlib_module_names})
 
 
-class _OpaqueError(Exception):
+class _NoDigestError(Exception):
     """An object's behaviour cannot be told from its contents."""
 
 
@@ -59,7 +59,7 @@ def digest(root: Any, parts: Parts | None = None, most_bytes: int = MOST_BYTES) 
                     return None
                 tokens.append((name,))
                 pending.append(read(value))
-    except _OpaqueError:
+    except _NoDigestError:
         return None
     return hashlib.sha256(marshal.dumps(tokens, 2)).hexdigest()  # later versions mark sharing
 
@@ -88,7 +88,7 @@ def _name(code: Any) -> str:
     """Return the name by which a function or class of the toolkit or of a library is found."""
     module, name = getattr(code, "__module__", None) or "", getattr(code, "__qualname__", "<")
     if "<" in name or module.partition(".")[0] not in _LIBRARIES:
-        raise _OpaqueError
+        raise _NoDigestError
     return f"{module}:{name}"
 
 
@@ -97,18 +97,18 @@ def _reduced(value: Any) -> Any:
     with contextlib.suppress(Exception):  # a lock, a file or the like, in whatever way it refuses
         parts = value.__reduce_ex__(4)
         return _name(value) if isinstance(parts, str) else parts
-    raise _OpaqueError
+    raise _NoDigestError
 
 
 def _function(function: types.FunctionType) -> Any:
     if not is_toolkits(function):
         if function.__closure__ or function.__globals__.get("__name__") != function.__module__:
-            raise _OpaqueError
+            raise _NoDigestError
         return _name(function)
     try:
         held = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # not yet assigned
-        raise _OpaqueError from None
+        raise _NoDigestError from None
     defaults = function.__defaults__, function.__kwdefaults__
     return function.__globals__["__name__"], _code(function.__code__), defaults, *held
 
@@ -132,7 +132,7 @@ def _ufunc(ufunc: np.ufunc) -> str:
     for home in ("numpy", "scipy.special"):
         if getattr(sys.modules.get(home), ufunc.__name__, None) is ufunc:
             return f"{home}:{ufunc.__name__}"
-    raise _OpaqueError
+    raise _NoDigestError
 
 
 def _set(members: set[Any]) -> Any:

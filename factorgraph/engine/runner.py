@@ -25,8 +25,11 @@ if TYPE_CHECKING:
 MANY_SENDS = 3000
 #: Runs of more than this take as long as loading a kernel from disk; the second, LLVM included.
 FEW_SENDS, SOME_SENDS = 100, 700
-#: A program is compiled once its runs in NumPy have taken this long: more are likely to come.
+#: A program is compiled once one graph's runs in NumPy have taken this long: more may come.
 PATIENCE_SECONDS = 0.02
+#: Or once, for all the graphs that share it, each written send has been made about this often.
+#: Compiling takes several times that, and both grow with the program.
+PATIENCE_PASSES = 30
 #: Beyond this many written sends a program stays in NumPy, since compile time grows with them.
 LONGEST_COMPILED = 600
 #: The least work that repays starting a thread.
@@ -52,7 +55,9 @@ class Runner:
         self._kernel: Kernel | None = None
         self._refusal: str | None = None
         self._lock = threading.Lock()
-        self._sought, self._patience = False, PATIENCE_SECONDS
+        self._sought, self._graph = False, 0
+        #: The messages that NumPy has sent, if graphs share the program, and the passes to allow.
+        self._sent, self._passes = 0, PATIENCE_PASSES
 
     @property
     def compiled(self) -> bool:
@@ -60,8 +65,13 @@ class Runner:
         return self._kernel is not None
 
     def expect_many_runs(self) -> None:
-        """Compile at the second run, however short the first was."""
-        self._patience = 0.0
+        """Compile a shared program at its second run, however short the first was."""
+        self._passes = 0
+
+    def serve(self, graph: int) -> None:
+        """Say, by a positive number, which of the graphs that share the program is running it."""
+        if graph != self._graph:
+            self._graph, self._spent = graph, 0.0
 
     def at_hand(self, sends: int) -> bool:
         """Tell whether there is a kernel, and look once for one that so many sends would repay.
@@ -119,6 +129,7 @@ class Runner:
         began = time.perf_counter()
         Interpreter(self.program, workspace).run()
         self._spent += time.perf_counter() - began
+        self._sent += self._sends(workspace) if self._graph else 0
         return False
 
     def recover(self, error: TraceError, compiled: bool | None) -> bool:
@@ -154,6 +165,10 @@ class Runner:
             return True
         if self.program.untraced or len(self._nests) > LONGEST_COMPILED:
             return False
+        waited = self._spent > PATIENCE_SECONDS or self._sent > self._passes * len(self._nests)
+        sends = self._sends(workspace)
+        return sends > MANY_SENDS or waited or self.at_hand(sends)
+
+    def _sends(self, workspace: Workspace) -> int:
         turns = (math.prod(len(workspace.span(loop)) for loop in nest) for nest in self._nests)
-        sends = sum(count * effort for count, effort in zip(turns, self._efforts, strict=True))
-        return sends > MANY_SENDS or self._spent > self._patience or self.at_hand(sends)
+        return sum(count * effort for count, effort in zip(turns, self._efforts, strict=True))

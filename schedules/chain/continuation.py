@@ -27,7 +27,7 @@ from factorgraph.results.posterior import PerProblem, Posterior
 from factorgraph.schedules.chain.beliefs import BeliefBinding, ChainPosterior, Pass
 from factorgraph.schedules.chain.checkpoints import Checkpoint, leaving, widened
 from factorgraph.schedules.chain.ending import LastMessage
-from factorgraph.skeleton import shared
+from factorgraph.skeleton import Skeleton, shared
 from factorgraph.variables import TIME, Ref
 
 About = Sequence[Sequence[Ref]] | None
@@ -41,10 +41,10 @@ def continued(past: Problem, how: Pass, last: LastMessage, window: Window) -> Po
         return None
     problem = window(np.array([*range(head), *range(length - pivot + head, length)]))
     how = how if reads_ahead(problem, pivot) else Pass(how.collapse, None)
-    return _Start(past, last, how, head, pivot).solve(problem, None)
+    return _Resumption(past, last, how, head, pivot).solve(problem, None)
 
 
-class _Start(NamedTuple):
+class _Resumption(NamedTuple):
     """The end of a run, and the pass that takes it up at step `pivot`. Lags reach `head` back."""
 
     past: Problem
@@ -67,6 +67,8 @@ class _Start(NamedTuple):
         workspace = binding.started(twin, binding.message(past, last, problem))
         if last.compiled:
             binding.runner.expect_many_runs()
+        if isinstance(twin.template, Skeleton):
+            binding.runner.serve(twin.template.graphs)
         binding.runner.run(workspace, problem.compiled)
         return ContinuedPosterior(problem, binding, workspace, self)
 
@@ -151,7 +153,7 @@ class ContinuedPosterior(ChainPosterior):
         problem: Problem,
         binding: Continuation,
         workspace: Workspace,
-        start: _Start,
+        start: _Resumption,
     ) -> None:
         super().__init__(problem, binding, workspace)
         self._start = start

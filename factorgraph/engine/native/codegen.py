@@ -16,7 +16,7 @@ from factorgraph.engine import sharing
 from factorgraph.engine.native import symbols
 
 if TYPE_CHECKING:
-    from factorgraph.engine.native.ir import Builder, Routine
+    from factorgraph.engine.native.ir import Builder, Subroutine
 
 #: Subroutines are compiled in modules of about this much text, which the cores share out.
 MODULE_CHARACTERS = 150_000
@@ -84,7 +84,7 @@ def _target() -> Any:
     return target.create_target_machine(cpu, features, opt=2, codemodel="jitdefault", jit=True)
 
 
-def _groups(routines: "dict[str, Routine]") -> Iterator[list[str]]:
+def _groups(routines: "dict[str, Subroutine]") -> Iterator[list[str]]:
     """Yield the names for each module. A section has one to itself."""
     group, size = [], 0
     for name, routine in routines.items():

@@ -109,7 +109,7 @@ class Definition:
         return "{\n" + "\n".join(map(str, self.blocks)) + "\n}"
 
 
-class Routine(NamedTuple):
+class Subroutine(NamedTuple):
     """The text of a function. A `section` calls others."""
 
     parameters: str
@@ -155,7 +155,7 @@ class Builder:
         self.block = self.main.entry
         self.arguments = [self.main.value(POINTER, self.block) for _ in range(2)]
         self.declared: dict[str, str] = {}
-        self.subroutines: dict[str, Routine] = {}
+        self.subroutines: dict[str, Subroutine] = {}
         self.tables: dict[str, Value] = {}
         self._ranks = itertools.count(1)
 
@@ -363,7 +363,7 @@ class Builder:
         types = ["ptr noalias" if x is self.arguments[1] else x.type.text for x in args]
         parameters = ", ".join(map(" ".join, zip(types, renamed.values(), strict=True)))
         name = "f" + hashlib.sha256((parameters + body).encode()).hexdigest()[:32]
-        self.subroutines[name] = Routine(parameters, body, section)
+        self.subroutines[name] = Subroutine(parameters, body, section)
         self.block.lines.append(f"call void @{name}({', '.join([x.typed for x in args])})")
 
     @contextmanager

@@ -112,7 +112,7 @@ class Normal(Factor):
 
 
 def _fixed(cov: object) -> bool:
-    return isinstance(cov, Coefficient) and not cov.parameters
+    return isinstance(cov, Coefficient) and not (cov.parameters or cov.functions)
 
 
 def _rank(values: np.ndarray, shape: tuple[int, ...]) -> int:

@@ -8,12 +8,13 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.special
+import scipy.stats
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import factorgraph as fg
-from factorgraph import schedules
+from factorgraph import nodes, schedules
 from factorgraph.expressions import ParameterTape, computed
 from factorgraph.nodes import Categorical, Cost, Nonlinear, Normal, Table
 
@@ -254,6 +255,27 @@ def test_an_argument_of_a_function_keeps_its_shape():
     a, _, M = parameters()
     g.add(Nonlinear(g.real("x", 2), lambda a, M: [a, M[1, 0]], 2 * a, M @ M, cov=1.0))
     np.testing.assert_allclose(fg.infer(g)["x"].mean, [1.4, -0.39])
+
+
+def test_a_custom_node_takes_and_is_checked_with_a_port_that_reads_an_input():
+    class Laplace(nodes.Node):
+        def log_density(self, y, scale):
+            return -abs(y) / scale - np.log(2 * scale)
+
+    g = fg.Graph()
+    node = Laplace(g.real("y", over="time"), np.sqrt(g.input("dt", over="time")))
+    found = fg.infer(g.add(node), {"y": Y[:, 0], "dt": DT}).log_evidence
+    assert found == pytest.approx(scipy.stats.laplace.logpdf(Y[:, 0], 0, np.sqrt(DT)).sum())
+    assert nodes.check(node, cases=1)
+
+
+def test_a_zero_time_step_is_an_exact_reading_that_outweighs_a_density():
+    g = fg.Graph()
+    s, y, dt = g.discrete("s", 2), g.real("y"), g.input("dt")
+    g.add(Categorical(s, [0.25, 0.75]), Normal(y, fg.select([1, 0], s), fg.select([dt, 1], s)))
+    post = fg.infer(g, {"y": 0.5, "dt": 0.0})
+    assert post.log_evidence == pytest.approx(np.log(0.75 * scipy.stats.norm.pdf(0.5)))
+    assert fg.infer(g, {"y": 1.0, "dt": 0.0})["s"].probs[0] == 1
 
 
 def test_each_call_sees_the_function_as_it_is_and_earlier_results_do_not():

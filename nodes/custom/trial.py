@@ -11,7 +11,7 @@ from factorgraph.engine.program import Edge, Program, Send
 from factorgraph.engine.recording import Recording
 from factorgraph.engine.trace import TraceError
 from factorgraph.errors import DataError, UnknownNameError
-from factorgraph.expressions import Affine, Coefficient
+from factorgraph.expressions import Affine, Coefficient, Varying
 from factorgraph.factor import pin
 from factorgraph.messages.functions import port_rank
 from factorgraph.messages.gaussian import Gaussian
@@ -41,7 +41,7 @@ class RandomCase:
                 self.ports[name] = self._known(name, port, known[name])
             elif isinstance(port, Affine) and any(isinstance(x, Ref) for x in port.atoms()):
                 self.ports[name] = self._belief(name, port.size or 1, beliefs.get(name))
-            elif isinstance(port, Affine):
+            elif isinstance(port, Affine | Varying):
                 self.ports[name] = evaluate(port, list(map(self._atom, port.atoms())))
             else:
                 self.ports[name] = self._atom(port)
@@ -112,6 +112,8 @@ class RandomCase:
         if isinstance(atom, Coefficient):
             first = (0,) * len(atom.values.dims)
             return np.asarray(atom.values.array[(*first, *map(self._atom, atom.selectors))])
+        if atom.variable.kind == "input":
+            return self.rng.uniform(0.4, 0.9, atom.variable.size)
         if atom.variable.kind == "random":
             return np.zeros((), int)
         if str(atom) not in self._states:
@@ -124,7 +126,7 @@ class RandomCase:
             if value not in port.variable.labels:
                 raise UnknownNameError("state", value, port.variable.labels, f" of {port}")
             return np.array(port.variable.labels.index(value))
-        shape = port.shape if isinstance(port, Coefficient) else (port.size or 1,)
+        shape = port.shape if port.is_array else (port.size or 1,)
         try:
             return np.broadcast_to(np.array(value, float), shape)
         except (TypeError, ValueError):

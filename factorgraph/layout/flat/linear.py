@@ -65,7 +65,9 @@ def true_evidence(problem: Problem, log_evidence: Array) -> Array:
         return log_evidence
     differs = exact = False
     for group in Flat.of(problem).groups:
-        if group.factor.linear:
+        if group.factor.linear and group.factor.varying:  # the inputs set its rank
+            differs = exact = True
+        elif group.factor.linear:
             root = residual(group, group.numbers(problem)).root
             with np.errstate(all="ignore"):
                 ranks = (linalg.root(root.mT @ root) != 0).any(-1).sum(-1).reshape(len(root), -1)

@@ -33,7 +33,10 @@ class _Module:
     def __init__(self, module: types.ModuleType) -> None:
         own = [x for x in vars(module).copy().values() if isinstance(x, type)]
         self.module, self.patched = module, False
-        self.live = [vars(module), *(vars(x) for x in own if x.__module__ == module.__name__)]
+        self.live: list[Any] = [
+            vars(module),
+            *(vars(x) for x in own if x.__module__ == module.__name__),
+        ]
         self.held = [names.copy() for names in self.live]
         lines = [self._line(name, x) for names in self.held for name, x in names.items()]
         self.digest = hashlib.sha256("".join(lines).encode(errors="replace")).digest()

@@ -34,6 +34,11 @@ class Predicting:
             raise GraphError(f"Predictions are of a whole variable over time, not of {variable}.")
         if (key := f"prediction of {own.name}") not in self._beliefs:
             self.require_unedited("A prediction")
+            if random := self.problem.template.random:
+                raise ScheduleError(
+                    f"The belief about {random[0]!r} rests on all the data, so there are no "
+                    "predictions from only the earlier ones. Stream the graph, and call predict()."
+                )
             if self.predictor is None:
                 raise ScheduleError("Predictions run a filter again. Ask what fg.infer returns.")
             self._beliefs[key] = self.predictor(self.problem, own)

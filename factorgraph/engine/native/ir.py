@@ -105,6 +105,12 @@ class Definition:
         self.values[name] = value = Value(of, name, block)
         return value
 
+    def release(self) -> None:
+        """Break the cycles among its parts, which the garbage collector would take long over."""
+        for block in self.blocks:
+            vars(block).clear()
+        vars(self).clear()
+
     def __str__(self) -> str:
         return "{\n" + "\n".join(map(str, self.blocks)) + "\n}"
 
@@ -359,6 +365,7 @@ class Builder:
         renamed: dict[str, str] = {}
         outer = _OUTER[function.prefix]
         body = outer.sub(lambda x: renamed.setdefault(x[0], f"%p{len(renamed)}"), str(function))
+        function.release()
         args = [self.frame.values.get(name) or self.main.values[name] for name in renamed]
         types = ["ptr noalias" if x is self.arguments[1] else x.type.text for x in args]
         parameters = ", ".join(map(" ".join, zip(types, renamed.values(), strict=True)))

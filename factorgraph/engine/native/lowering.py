@@ -49,6 +49,7 @@ class Lowering:
         self._rooms: dict[TraceNode, Strided] = {}
         self._long = sum(map(_length, recording.root.nodes)) > LONG_KERNEL
         self._emit(recording.root.nodes)
+        self.values.clear()  # some refer to this object, so only the collector would free them
 
     def _emit(self, nodes: Sequence[TraceNode]) -> None:
         for node in nodes:

@@ -7,7 +7,7 @@ import numpy as np
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import affine, coefficient
-from factorgraph.learning import Cells, Design, Quadratic, Surrogate
+from factorgraph.learning import Cells, Design, Pinned, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import Ahead, Reweighted, Site, one_at_a_time
 from factorgraph.nodes.custom import scalar
@@ -43,13 +43,14 @@ class Scores(NamedTuple):
     """The derivatives by the residual, and for each output its `count`, `squares` and `tails`.
 
     With u the squared residual in scales, those are ``E[u (dof + 1) / (dof + u)]`` and
-    ``E[log(1 + u / dof)]``.
+    ``E[log(1 + u / dof)]``. `hidden` counts the occurrences as the noise of a hidden state.
     """
 
     slopes: Slopes
     count: Array
     squares: Array
     tails: Array
+    hidden: Array
 
 
 class StudentT(Independent):
@@ -132,13 +133,15 @@ class StudentT(Independent):
             return -noise.slopes(x)[0] * x, -2 * noise.log(x) / (noise.dof + 1)
 
         slopes, rest = Slopes.of(terms := self.terms(**ports), regressors, more)
-        return Scores(slopes, 1.0 * terms.seen, *rest)
+        return Scores(
+            slopes, 1.0 * terms.seen, *rest, np.full((), 1.0 * isinstance(ports["out"], Gaussian))
+        )
 
     def surrogates(self, total: Scores, cells: Cells) -> list[Surrogate]:
         """Reweighted least squares, EM's step for the scale, and scoring for the log of `dof`."""
         from scipy.special import polygamma, psi
 
-        (slopes, count, squares, tails), ports = total, self.ports
+        (slopes, count, squares, tails, hidden), ports = total, self.ports
         noise = self._misses(*(cells.value(ports[name]) for name in Misses._fields))
         scale, dof, some = *noise, np.maximum(count, 1e-300)
         by_scale = (squares - count) / scale, count * (1 + np.sqrt(squares / some)) / scale**2
@@ -151,7 +154,10 @@ class StudentT(Independent):
         found = slopes.newton(design, slopes.curvature)
         entries = self._misses(*(cells.entries(ports[name]) for name in Misses._fields))
         for name, at, parts in zip(Misses._fields, entries, (by_scale, by_dof), strict=True):
-            if ports[name].parameters:
+            # Many readings share in each jump of a state, so two moments say little of its tails.
+            if ports[name].parameters and hidden.any():
+                found.append(Pinned(at))
+            elif ports[name].parameters:
                 at, gradient, curvature = (x[..., None, None] for x in (at, *parts))
                 found.append(Quadratic(at, gradient, np.ones((1, 1)), curvature, count.sum()))
         return found

@@ -50,6 +50,8 @@ NARROW_FIT = 40
 #: A chain's compile time grows with its hidden real slots. Beyond these, over time and over a
 #: plate, a tree gives the first answer far sooner.
 MANY_SLOTS, SEVERAL_SLOTS = 24, 8
+#: Up to this many hidden real slots, the effects of groups on counts share one belief.
+FEW_EFFECTS = 16
 #: A step that a factor is pinned to adds loops, which take as long to compile as this many slots.
 SLOTS_PER_PIN = 3
 #: A chain whose message has more states than two to this power may lose to a tree.
@@ -297,12 +299,18 @@ def _approximation(problem: Problem) -> Schedule:
     """Return expectation propagation or one pass, for a graph without time that is not linear.
 
     One pass wins where only functions need approximating, and propagation would lose what one joint
-    belief keeps: an unknown angle, or the correlation around a loop through a function's value.
+    belief keeps: an unknown angle, or the correlation around a loop through a function's value. It
+    also wins where counts tie the effects of a few groups to each other, or to shared ones.
     """
     from factorgraph.schedules.loopy.schedules import ExpectationPropagation
 
     template, propagation = problem.template, ExpectationPropagation()
     if problem.needs_moment_matching:
+        grouped = any(factor.entries and factor.has.reweighted for factor in template.factors)
+        if grouped and all(factor.linear or factor.has.reweighted for factor in template.factors):
+            few = _Outline.of(problem).slots <= FEW_EFFECTS
+            if few and not propagation.bind(problem).network.tree:
+                return ForwardBackward()
         return propagation
     hidden = [
         (factor, out.variable)

@@ -26,7 +26,7 @@ MOST_STEPS = 400
 #: share of its own precision, and of the likelihood's curvature.
 RETAINED = 0.3
 #: The most steps towards the Gaussian whose product with a likelihood has given moments.
-MOST_FITS = 12
+MOST_FITS = 24
 
 #: Gives some arrays from a likelihood and values of x.
 Function = Callable[[Any, Array], Tree]
@@ -125,15 +125,17 @@ def expectation(function: Function, likelihood: Likelihood, mean: Array, varianc
     variance = np.maximum(variance, 1e-20 * mean * mean + 1e-200) + zero
 
     def nearer(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        precision, shift, _ = state
+        precision, shift, _, rate, last = state
         moved, left = tilted(likelihood, mean + shift / precision, 1 / precision)[1:]
         miss = shift / precision + moved
-        wanted = np.maximum(precision + 1 / variance - 1 / left, precision / 8)
+        lack = 1 / variance - 1 / left
+        rate = np.where(lack * last < 0, rate / 2, rate)  # a heavy tail makes it overshoot
+        wanted = np.maximum(precision + rate * lack, precision / 8)
         error = np.maximum(abs(miss) / np.sqrt(variance), abs(left / variance - 1))
-        return wanted, shift - miss / left, error.max()
+        return wanted, shift - rate * miss / left, error.max(), rate, lack
 
-    start = 1 / variance, zero, np.ones(())
-    precision, shift, _ = loop(MOST_FITS, nearer, start, until=lambda state: state[2] < 1e-4)
+    start = 1 / variance, zero, np.ones(()), zero + 1, zero
+    precision, shift, *_ = loop(MOST_FITS, nearer, start, until=lambda state: state[2] < 1e-4)
     return tilted(likelihood, mean + shift / precision, 1 / precision, function=function)
 
 

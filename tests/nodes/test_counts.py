@@ -332,3 +332,13 @@ def test_the_gradient_behind_a_hidden_state_is_that_of_quadrature(kind):
     for name, value in at.items():
         ends = [evidence(**at | {name: value + step}) for step in (1e-4, -1e-4)]
         assert np.isclose(found[name], (ends[0] - ends[1]) / 2e-4, atol=0.02)
+
+
+def test_group_effects_leave_a_shared_intercept_as_unsure_as_it_is():
+    g, group = fg.Graph(), np.arange(6) % 3
+    effect, y = g.real("effect", over="group"), g.real("y", over="case")
+    g.add(Normal(effect, 0.0, cov=1.0), Poisson(y, g.real("shared") + effect.at(group)))
+    post = fg.infer(g, {"y": np.array([1e4, 2e4, 4e4])[group]}, compiled=False)
+    assert np.allclose(
+        [post["shared"].mean, post["shared"].var], [[np.log(2e4)], [1 / 3]], atol=1e-3
+    )

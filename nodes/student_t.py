@@ -9,7 +9,7 @@ from factorgraph.errors import GraphError
 from factorgraph.expressions import affine, coefficient
 from factorgraph.learning import Cells, Design, Pinned, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
-from factorgraph.messages.sources import Ahead, Reweighted, Site, one_at_a_time
+from factorgraph.messages.sources import Ahead, GaussianSite, Reweighted, one_at_a_time
 from factorgraph.nodes.custom import scalar
 from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
 
@@ -39,7 +39,7 @@ class Misses(NamedTuple):
         return 0.0, width, 0.3 * width, 1e6 * width
 
 
-class Scores(NamedTuple):
+class TailSums(NamedTuple):
     """The derivatives by the residual, and for each output its `count`, `squares` and `tails`.
 
     With u the squared residual in scales, those are ``E[u (dof + 1) / (dof + u)]`` and
@@ -110,7 +110,7 @@ class StudentT(Independent):
     def corrected(self, ahead: Ahead | None = None, **ports: Any) -> tuple[Gaussian, Reweighted]:
         """As `reweighted`, for a belief that holds the noise of `forward` in place of this one."""
         x, likelihood, constant, seen = self._terms_by_output(0, ports)
-        sites = Site.normal(self._variance(ports["scale"], ports["dof"]))
+        sites = GaussianSite.normal(self._variance(ports["scale"], ports["dof"]))
         # A site that stays, as where nothing reads the child, must not gain the constant.
         sites = sites._replace(value=sites.value - constant)
         return x, one_at_a_time(x, scalar.match, likelihood, seen, sites, ahead)
@@ -126,18 +126,18 @@ class StudentT(Independent):
             np.pi / 2 * (turns - np.floor(turns))
         )
 
-    def statistics(self, regressors: Gaussian, **ports: Any) -> Scores:
+    def statistics(self, regressors: Gaussian, **ports: Any) -> TailSums:
         """What the derivatives of the log density need, under the belief with its heavy tails."""
 
         def more(noise: Misses, x: Array) -> tuple[Array, Array]:
             return -noise.slopes(x)[0] * x, -2 * noise.log(x) / (noise.dof + 1)
 
         slopes, rest = Slopes.of(terms := self.terms(**ports), regressors, more)
-        return Scores(
+        return TailSums(
             slopes, 1.0 * terms.seen, *rest, np.full((), 1.0 * isinstance(ports["out"], Gaussian))
         )
 
-    def surrogates(self, total: Scores, cells: Cells) -> list[Surrogate]:
+    def surrogates(self, total: TailSums, cells: Cells) -> list[Surrogate]:
         """Reweighted least squares, EM's step for the scale, and scoring for the log of `dof`."""
         from scipy.special import polygamma, psi
 

@@ -384,7 +384,8 @@ def best(case, schedule):
 
 def sample(case, schedule):
     if schedule is None:
-        draws = fg.sample(case.graph(), case.given(), 500, seed=0, compiled=False)
+        refined = any(factor.has.reweighted for factor in case.graph().factors)  # slow in NumPy
+        draws = fg.sample(case.graph(), case.given(), 500, seed=0, compiled=refined)
     else:
         draws = fg.infer(case.graph(), case.given(), schedule, compiled=False).sample(500, seed=0)
     for name, right in case.oracle().beliefs.items():

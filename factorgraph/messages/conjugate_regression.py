@@ -42,7 +42,7 @@ class RegressionScatter(NamedTuple):
     gram: Array
 
 
-class StudentT(NamedTuple):
+class Predictive(NamedTuple):
     """A predictive: degrees of freedom (...), location (..., n) and squared scale (..., n, n)."""
 
     dof: Array
@@ -147,12 +147,12 @@ class RegressionBelief(Conjugate):
         constant = self.size * (np.log(scale) - LOG_TWO_PI)
         return 0.5 * (constant - scale * misfit) - self.scatter_volume
 
-    def predictive(self, regressors: Array) -> StudentT:
+    def predictive(self, regressors: Array) -> Predictive:
         """Return the distribution of the response to regressors (..., p)."""
         dof = self.predictive_dof
         widened = (1 + self._leverage(regressors)) / dof
         location = times(self.mean, regressors)
-        return StudentT(dof, location, self.scatter * widened[..., None, None])
+        return Predictive(dof, location, self.scatter * widened[..., None, None])
 
     def response(self, regressors: Any, predictive: bool = False) -> Gaussian:
         """Return ``mean z + noise``: with `penalty` and `log_scale`, the variational message.

@@ -20,9 +20,9 @@ from factorgraph.messages.conjugate_regression import (
     LOG_TWO_PI,
     Noise,
     Pair,
+    Predictive,
     RegressionBelief,
     RegressionScatter,
-    StudentT,
     drawn,
     moments,
     shifted,
@@ -169,11 +169,11 @@ class ByResponse(Conjugate):
         residual, seen = self._residual(outcome)
         return _normal(residual, self._divided(np.where(scale > 0, scale, self.dof)), seen)
 
-    def predictive(self, regressors: Array) -> StudentT:
+    def predictive(self, regressors: Array) -> Predictive:
         """Return the distribution of the response, with degrees of freedom (..., n)."""
         dof = self.dof - (self._block - 1)
         scale = self._divided(dof / (1 + self._leverage(regressors)))
-        return StudentT(dof, times(self.mean, regressors), scale)
+        return Predictive(dof, times(self.mean, regressors), scale)
 
     def response(self, regressors: Gaussian | Array, predictive: bool = False) -> Gaussian:
         """As for `RegressionBelief`."""

@@ -61,7 +61,7 @@ class Reweighted(NamedTuple):
         )
 
 
-class Site(NamedTuple):
+class GaussianSite(NamedTuple):
     """The Gaussian that stands for an output's term: its log's value and derivatives `at` x."""
 
     at: Array
@@ -70,7 +70,7 @@ class Site(NamedTuple):
     precision: Array
 
     @classmethod
-    def normal(cls, variance: Array) -> "Site":
+    def normal(cls, variance: Array) -> "GaussianSite":
         """Return the density of a zero-mean Gaussian."""
         return cls(0.0, -0.5 * np.log(variance) - HALF_LOG_TWO_PI, 0.0, 1 / variance)
 
@@ -102,7 +102,7 @@ def one_at_a_time(
     match: Match,
     numbers: Tree,
     seen: Array,
-    sites: Site | None = None,
+    sites: GaussianSite | None = None,
     ahead: Ahead | None = None,
 ) -> Reweighted:
     """Multiply a belief by a term for each of some outputs, by expectation propagation.
@@ -138,7 +138,7 @@ def one_at_a_time(
     columns = np.moveaxis(R, -1, 0), np.moveaxis(E, -1, 0)
 
     def sweep(_: Array, state: tuple[Tree, ...]) -> tuple[Tree, ...]:
-        def step(i: Array, carry: Tree) -> tuple[Tree, Site]:
+        def step(i: Array, carry: Tree) -> tuple[Tree, GaussianSite]:
             (column, extent), own, site = tree.apply(
                 lambda x: entry(x, i), (columns, each, state[1])
             )
@@ -152,7 +152,7 @@ def one_at_a_time(
     if flat is not None:
         belief = belief._replace(flat=np.broadcast_to(flat, (*lead, k)))
     start = Reweighted(np.zeros(lead), belief, np.zeros(lead, int))
-    state = start, tree.apply(by_output, sites or Site(0.0, 0.0, 0.0, 0.0)), np.zeros(())
+    state = start, tree.apply(by_output, sites or GaussianSite(0.0, 0.0, 0.0, 0.0)), np.zeros(())
     if p == 1:
         return sweep(0, state)[0]
     return loop(MOST_SWEEPS, sweep, state, until=lambda state: state[2] < SETTLED)[0]
@@ -167,8 +167,8 @@ def _update(
     numbers: Tree,
     seen: Array,
     ahead: Ahead | None,
-    site: Site,
-) -> tuple[Reweighted, Site, Array]:
+    site: GaussianSite,
+) -> tuple[Reweighted, GaussianSite, Array]:
     """Replace one output's site. Also return how far the output moved, or one for a first site."""
     shift, G, flat = before.belief
     r, mean = np.matvec(G, column), offset + np.vecdot(shift, column)
@@ -197,7 +197,7 @@ def _update(
     precision = np.where(free, 0.0, 1 / wide)
     ratio = np.where(free, 0.5 / np.pi, wide) / left
     value = log_mass + 0.5 * (np.log(ratio) + moved * moved * precision)
-    new = Site(mean + change, value, moved * precision, 1 / left - precision)
+    new = GaussianSite(mean + change, value, moved * precision, 1 / left - precision)
     gain, towards = np.vecmat(r, G) / variance[..., None], (np.sqrt(shrink) - 1)[..., None] * r
     resolved = before.resolved
     if flat is not None:  # the output takes the place of the flat entry that it depends on most

@@ -32,7 +32,7 @@ MOST_FITS = 24
 Function = Callable[[Any, Array], Tree]
 
 
-class Likelihood(Protocol):
+class ScalarLikelihood(Protocol):
     """A tuple of arrays that make a function of one number x, elementwise."""
 
     def log(self, x: Array) -> Array:
@@ -51,7 +51,7 @@ class Likelihood(Protocol):
 
 
 def match(
-    likelihood: Likelihood, mean: Array, variance: Array, flat: Array, ahead: Ahead | None
+    likelihood: ScalarLikelihood, mean: Array, variance: Array, flat: Array, ahead: Ahead | None
 ) -> tuple[Array, Array, Array]:
     """As `tilted`. With what lies `ahead`, match moments under that too, and divide it out."""
     if ahead is None:
@@ -69,7 +69,7 @@ def match(
 
 
 def tilted(
-    likelihood: Likelihood,
+    likelihood: ScalarLikelihood,
     mean: Array,
     variance: Array,
     flat: Array = np.False_,
@@ -114,7 +114,9 @@ def tilted(
     return log_mass, (centre - mean) + mode + first, second
 
 
-def expectation(function: Function, likelihood: Likelihood, mean: Array, variance: Array) -> Tree:
+def expectation(
+    function: Function, likelihood: ScalarLikelihood, mean: Array, variance: Array
+) -> Tree:
     """As `average`, under the Gaussian times the likelihood that has this mean and variance.
 
     That is the belief from which the moments came, and unlike them it has the likelihood's tails.
@@ -139,7 +141,7 @@ def expectation(function: Function, likelihood: Likelihood, mean: Array, varianc
     return tilted(likelihood, mean + shift / precision, 1 / precision, function=function)
 
 
-def average(function: Function, likelihood: Likelihood, mean: Array, variance: Array) -> Tree:
+def average(function: Function, likelihood: ScalarLikelihood, mean: Array, variance: Array) -> Tree:
     """Return the mean of ``function(likelihood, x)`` for a Gaussian x that has been read."""
     if isinstance(variance, float):
         return function(likelihood, mean)
@@ -150,7 +152,7 @@ def average(function: Function, likelihood: Likelihood, mean: Array, variance: A
 
 
 def _mode(
-    likelihood: Likelihood, centre: Array, precision: Array, smooth: Array
+    likelihood: ScalarLikelihood, centre: Array, precision: Array, smooth: Array
 ) -> tuple[Array, Array]:
     """Return how far the product's nearest mode is from the centre, and its scale there.
 

@@ -93,7 +93,9 @@ class Disturbances(NamedTuple):
         """Return the term for the covariance."""
         if not cov.parameters:
             return []
-        sums, floor = (self.rr, self.information), OF_SQUARE * cells.pooled(self.square)
+        if "floor" not in cells.kept:
+            cells.kept["floor"] = OF_SQUARE * cells.pooled(self.square)
+        sums, floor = (self.rr, self.information), cells.kept["floor"]
         if len(cov.shape) < 2 and self.rr.ndim > self.square.ndim:
             sums = linalg.diagonal(sums[0]), linalg.diagonal(sums[1])
         return [Disturbance(*_stacks(cov, cells, floor, *sums))]

@@ -104,11 +104,11 @@ class Ascent:
         rough = start.statistics.noisy and tol > 0
         self._tol = max(tol, 0.1 * np.count_nonzero(start.bends)) if rough else tol
         self._secants, self._stride, self._damping = Secants(len(start.theta)), 1.0, 1.0
-        #: What the last search that found nothing still expected to gain.
-        self._left, self._age = math.inf, 0
+        #: Whether the latest step met a point that is ruled out.
+        self._refused, self._age = False, 0
         every = (*start.statistics.sums.values(), *start.statistics.adjoints.values())
         self._renewing_gain = max([SLOW, *(RENEWING_GAIN * sums.count.sum() for sums in every)])
-        self._renew(plain=True)
+        self._renew(plain=True, centring=accelerate and tol > 0)
 
     @np.errstate(all="ignore")
     def run(self, iterations: int, report: Callable[[float], None]) -> Outcome:
@@ -128,6 +128,7 @@ class Ascent:
             if calm == 2 or (calm and promise < 1e-3 * self._tol):
                 return self._outcome(point, True, history)
             history.append(point.log_evidence)
+            self._refused = False
             if done == iterations - 1 and plain and exact and self._metric.safe:
                 report(point.log_evidence)
                 return Outcome(self._metric.proposal, point, False, False, history, self._metric)
@@ -135,7 +136,9 @@ class Ascent:
             flat = flat + 1 if found and abs(found.objective - point.objective) < self._noise else 0
             if found is None or (flat > 2 * PATIENCE and self._tol):
                 enough = max(NEGLIGIBLE, 1e3 * self._noise) if exact else SETTLED
-                hidden = min(promise, self._left if exact else math.inf) < enough
+                # At a kink the gradient promises much, but no step along it gains.
+                kinked = exact and not self._refused and self._likelihood.may_kink
+                hidden = promise < enough or kinked
                 return self._outcome(point if hidden else best, hidden, history[:-1])
             gain = found.objective - point.objective
             self._advance(found)
@@ -153,8 +156,8 @@ class Ascent:
     def _outcome(self, point: Point, converged: bool, history: list[float]) -> Outcome:
         return Outcome(point.theta, point, True, bool(converged), history, self._metric)
 
-    def _renew(self, plain: bool = False) -> None:
-        self._metric = Metric(self._likelihood, self._point, plain)
+    def _renew(self, plain: bool = False, centring: bool = False) -> None:
+        self._metric = Metric(self._likelihood, self._point, plain, centring)
         self._renewed, self._age = self._point, 0
         self._likelihood.restrict(self._metric.floor)
         sizes = RENEWING_CHANGE * abs(self._point.position)
@@ -165,6 +168,7 @@ class Ascent:
         moved = abs(point.position - then.position) > self._reach
         return bool(
             abs(point.objective - then.objective) > self._renewing_gain
+            or self._metric.centring
             or self._age > RENEWING_STEPS
             or point.held.tobytes() != then.held.tobytes()
             or np.count_nonzero(moved) + np.count_nonzero(point.bends)
@@ -181,7 +185,7 @@ class Ascent:
         point, roots = self._point, self._likelihood.roots
         step = self._guess(point.gradient)
         growing = (step[roots] / point.position[roots] > 1e-2).any()
-        return bool(point.gradient @ step < self._tol and not growing)
+        return bool(point.gradient @ step < self._tol and not (growing or self._metric.centring))
 
     def _extrapolated(self, direction: np.ndarray) -> Point | None:
         found = self._search(direction * self._stride, 8)
@@ -208,11 +212,13 @@ class Ascent:
         """Return the first point along a change that gains. `theta` may be that of its end."""
         point, likelihood, share, short = self._point, self._likelihood, 1.0, False
         for _ in range(tries):
-            wanted = point.position + share * change
-            position = likelihood.within(wanted)
-            edge = (position == likelihood.lower) | (position == likelihood.upper)
-            if short:  # of bounds at which there is no likelihood, or no gradient
-                position = np.where(edge, position + 0.05 * (point.position - position), position)
+            position, edge = point.position + share * change, None
+            if not likelihood.clear(position):
+                position = likelihood.within(position)
+                edge = (position == likelihood.lower) | (position == likelihood.upper)
+                edge &= position != point.position
+                if short:  # of bounds at which there is no likelihood, or no gradient
+                    position = position + 0.05 * edge * (point.position - position)
             promise = point.gradient @ (position - point.position)
             if not promise > -self._noise:  # a bound has cut off the part of the change that gains
                 share, theta = share / 4, None
@@ -220,15 +226,14 @@ class Ascent:
             found, theta = likelihood.at(position, theta), None
             if found is None and likelihood.learn_bounds(position):
                 continue
-            if np.count_nonzero(edge) and not short:
-                edge &= position != point.position
+            if edge is not None and not short:
                 trapped = edge & ~found.held & (found.gradient == 0) if found else edge
                 if short := bool(trapped.any()):
                     continue
             gain = -math.inf if found is None else self._gain(found, promise)
             if gain >= min(1e-4 * promise, 1.0) - self._noise:
                 return found
-            self._left, self._stride = math.inf if found is None else promise, 1.0
+            self._refused, self._stride = self._refused or found is None, 1.0
             if promise < self._noise:
                 break
             top = promise / (2 * (promise - gain)) if gain < 0 else 0.5  # of a parabola

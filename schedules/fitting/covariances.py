@@ -48,6 +48,10 @@ class Covariances:
             self.entries[stack.at], self.free[stack.at] = True, stack.loose
             self.pivots[linalg.diagonal(stack.at)] = stack.pivots
         self._upper = [np.triu(each.loose) & each.live[..., None] for each in stacks]
+        lone = (each.at[each.loose] for each in stacks if each.at.shape[-1] == 1)
+        #: The free variances that stand alone, which need no matrices, and the other stacks.
+        self._lone = np.concatenate([np.zeros(0, int), *lone])
+        self._larger = [x for x in zip(stacks, self._upper, strict=True) if x[1].shape[-1] > 1]
 
     def to_chart(self, theta: np.ndarray, out: np.ndarray) -> None:
         """Write the coordinates of the covariances, keeping the signs of the pivots in `out`."""
@@ -57,13 +61,16 @@ class Covariances:
 
     def from_chart(self, position: np.ndarray, start: np.ndarray, out: np.ndarray) -> None:
         """Write the covariances at a position."""
-        for at, loose, _ in self.stacks:
+        np.copyto(out, start, where=self.entries)
+        out[self._lone] = position[self._lone] ** 2
+        for (at, loose, _), _ in self._larger:
             U = position[at]
             out[at] = np.where(loose, U.mT @ U, start[at])
 
     def pull(self, position: np.ndarray, gradient: np.ndarray, out: np.ndarray) -> None:
         """Write the gradient in the chart, given that by the entries."""
-        for (at, *_), upper in zip(self.stacks, self._upper, strict=True):
+        out[self._lone] = 2 * position[self._lone] * gradient[self._lone]
+        for (at, *_), upper in self._larger:
             G = gradient[at]
             out[at] = upper * (position[at] @ (G + G.mT))
 

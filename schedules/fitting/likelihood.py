@@ -1,5 +1,6 @@
 """The log likelihood as a function of the parameters: its value and its gradient."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.errors import DataError, GraphError, ImproperError
+from factorgraph.learning.learners import Differentiated, learners
 from factorgraph.learning.statistics import Statistics
 from factorgraph.schedules.fitting.chart import Chart
 from factorgraph.schedules.fitting.covariances import raised
@@ -98,7 +100,7 @@ class Likelihood:
         self.restrict(abs(self.least))
         self.normaliser = Normaliser(source) if self._undirected() else None
         self._differences = Differences(self.objective, statistics.noisy)
-        self._differenced = np.zeros(len(start), bool)
+        self._differenced, self._computes = np.zeros(len(start), bool), vector.indirect.any()
         self._tried, lifted = set[tuple[str, float]](), start.copy()
         for stack in chart.covariances.stacks if constraints.floor else ():
             least = np.nan_to_num(floor[linalg.diagonal(stack.at)])
@@ -108,9 +110,27 @@ class Likelihood:
             terms = self.gather(statistics, numbers)
         self.first = self._point(chart.position(lifted), lifted, w, numbers, statistics, terms)
 
+    @property
+    def may_kink(self) -> bool:
+        """Whether some density is not known to be smooth in its parameters."""
+        return any(type(each) is Differentiated for each in learners(self.template).values())
+
     def restrict(self, floor: np.ndarray) -> None:
         """Set the least variance at each pivot of a covariance."""
         self.lower[self.roots] = np.sqrt(np.maximum(floor, self.vector.lower)[self.roots])
+        self._note_bounds()
+
+    @np.errstate(invalid="ignore")
+    def _note_bounds(self) -> None:
+        """Find the limits within which no coordinate is near a bound."""
+        sides = np.array([self.lower, self.upper])
+        margin = np.where(self.roots, 2 * sides, abs(self.chart.start - sides)) * TOUCHING
+        self._inner = np.where(np.isfinite(sides), sides + margin * [[1], [-1]], sides)
+
+    def clear(self, position: np.ndarray) -> bool:
+        """Tell whether a position is within all the bounds, and near none."""
+        size = np.where(self.roots, abs(position), position)
+        return np.count_nonzero((size > self._inner[0]) & (size < self._inner[1])) == len(size)
 
     def learn_bounds(self, refused: np.ndarray) -> bool:
         """Add any bounds of 0 or 1 that lie on the way to a refused position. Tell if there are.
@@ -129,6 +149,7 @@ class Likelihood:
                 inside[own], outside[own] = (edge + k * (start[own] - edge) for k in (1e-3, -1e-3))
                 if self.objective(outside) == -np.inf and self.objective(inside) > -np.inf:
                     side[own], found = edge, True
+                    self._note_bounds()
         return found
 
     def within(self, position: np.ndarray) -> np.ndarray:
@@ -202,18 +223,19 @@ class Likelihood:
         if self._pin(terms):
             slopes, bends = self._differences(position, objective, self._differenced)
             gradient = np.where(self._differenced, slopes, gradient)
-        if not np.isfinite(gradient @ gradient + objective) and not np.isfinite(gradient).all():
+        if not math.isfinite(gradient @ gradient) and not np.isfinite(gradient).all():
             name = self.vector.name(int(np.argmin(np.isfinite(gradient))))
             raise DataError(
                 f"The statistics for {name} overflow. Start it nearer the data's scale."
             )
-        held = self._held(position, gradient)
-        gradient[held] = 0.0
+        gradient[held := self._held(position, gradient)] = 0.0
         parts = log_evidence, objective, position, gradient, held, expected, bends
         return Point(theta, w, numbers, statistics, terms, *parts)
 
     def _held(self, position: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """Return which coordinates push on a bound. One that is open is never quite reached."""
+        if self.clear(position):
+            return np.zeros(len(position), bool)
         signs = np.where(self.roots & (position < 0), -1.0, 1.0)
         size, push = signs * position, signs * gradient
         bound = np.where(push > 0, self.upper, self.lower)
@@ -224,12 +246,12 @@ class Likelihood:
     def _pin(self, terms: Terms) -> bool:
         """Tell whether any coordinate is differenced. One that has been stays so."""
         vector = self.vector
-        pinned = [*terms.pinned, *(terms.singular() if vector.indirect.any() else ())]
+        pinned = [*terms.pinned, *(terms.singular() if self._computes else ())]
         if pinned:
             mask = claimed(vector.size, pinned)
             mask[: len(vector.start)] &= claimed(vector.size, terms.pinned)[: len(vector.start)]
             self._differenced |= self.chart.widened(vector.behind(mask))
-        return bool(self._differenced.any())
+        return bool(np.count_nonzero(self._differenced))
 
     def _undirected(self) -> bool:
         """Tell whether some free entries are in potentials, which nothing normalises."""

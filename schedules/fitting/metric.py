@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from factorgraph.learning import Disturbance
+from factorgraph.learning import Disturbance, Pinned
 from factorgraph.learning.surrogates import CONSTANT
 from factorgraph.schedules.fitting.covariances import CovarianceSteps
 from factorgraph.schedules.fitting.least_squares import LeastSquares
 from factorgraph.schedules.fitting.probabilities import ProbabilitySteps
-from factorgraph.schedules.fitting.terms import Terms, pooled, scoring
+from factorgraph.schedules.fitting.terms import Terms, claimed, pooled, scoring
 
 if TYPE_CHECKING:
     from factorgraph.schedules.fitting.likelihood import Likelihood, Point
@@ -22,10 +22,15 @@ if TYPE_CHECKING:
 class Metric:
     """What the terms at a point say about where to go. `plain` asks for the textbook EM step.
 
+    `centring` holds the slopes on hidden states still, if the step is a rough one and there are
+    offsets to move. Otherwise each slope would try to account for the data's mean by itself.
+
     Attributes
     ----------
     proposal
         The vector after the step, which is `safe` if it is sure not to lower an exact objective.
+    centring
+        Whether slopes are held for that reason.
     floor
         The least variance at each pivot of a covariance.
     counts
@@ -33,7 +38,9 @@ class Metric:
     """
 
     @np.errstate(all="ignore")
-    def __init__(self, likelihood: "Likelihood", point: "Point", plain: bool = False) -> None:
+    def __init__(
+        self, likelihood: "Likelihood", point: "Point", plain: bool = False, centring: bool = False
+    ) -> None:
         chart, vector, theta, p = likelihood.chart, likelihood.vector, point.theta, len(point.theta)
         terms = point.terms
         if plain and point.statistics.adjoints:
@@ -45,6 +52,13 @@ class Metric:
         quadratics = [*terms.quadratics, *scored]
         movable = chart.linear & ~point.held & (point.bends == 0)
         slopes = vector.slopes(point.w, quadratics)
+        rough = len(slopes.computed) or not all(term.bound for term in quadratics)
+        if centring and rough and point.statistics.adjoints:
+            held = claimed(vector.size, [*map(Pinned, vector.slopes_on_hidden())])
+            offsets = movable & ~slopes.behind(held)
+            centring = bool(offsets.any() and (offsets != movable).any())
+            movable = offsets if centring else movable
+        self.centring = centring and bool(rough and point.statistics.adjoints)
         self._means = LeastSquares(quadratics, slopes, movable, likelihood.ridge)
         change, other = np.zeros((2, p))
         self._means.add_step(point.gradient, change)

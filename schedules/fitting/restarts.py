@@ -11,10 +11,9 @@ from factorgraph.expressions import Coefficient
 from factorgraph.learning.cells import identity
 from factorgraph.learning.learners import learners
 from factorgraph.options import generator
-from factorgraph.schedules.fitting.ascent import Outcome
+from factorgraph.schedules.fitting.ascent import Ascent, Outcome
 from factorgraph.schedules.fitting.likelihood import Likelihood, Point
 from factorgraph.schedules.fitting.metric import Metric
-from factorgraph.variables import Ref
 
 #: A covariance rests on too few occurrences if they are under this many times what it takes to
 #: fit them exactly.
@@ -38,8 +37,10 @@ def neutral(likelihood: Likelihood) -> Point:
         if states and movable[at].all():
             theta[at] = first.theta[at].mean(states, keepdims=True)
     alike = likelihood.at(chart.position(theta), theta) or first
-    theta = Metric(likelihood, alike, plain=True).proposal
-    return likelihood.at(chart.position(theta), theta) or alike
+    metric = Metric(likelihood, alike, plain=True)
+    if not metric.safe:  # one step may be far from enough
+        return Ascent(likelihood, alike, 1.0, True).run(30, lambda _: None).point
+    return likelihood.at(chart.position(metric.proposal), metric.proposal) or alike
 
 
 def perturbed(likelihood: Likelihood, seed: Any) -> Iterator[Point | None]:
@@ -92,7 +93,7 @@ def degenerate(likelihood: Likelihood, outcome: Outcome) -> bool:
     """Tell whether a climb has ended where EM cannot leave, though it need be no maximum."""
     problem, point = likelihood.source.problem, outcome.point
     hidden = {name for name in problem.template.variables if not problem.complete(name)}
-    return _lost_state(likelihood, outcome, hidden) or _lost_component(likelihood, point, hidden)
+    return _lost_state(likelihood, outcome, hidden) or _lost_component(likelihood, point)
 
 
 def _extended(likelihood: Likelihood, chosen: np.ndarray) -> np.ndarray:
@@ -100,27 +101,27 @@ def _extended(likelihood: Likelihood, chosen: np.ndarray) -> np.ndarray:
     return np.append(chosen, np.zeros(likelihood.vector.size + 1 - len(chosen), bool))
 
 
-def _lost_component(likelihood: Likelihood, point: Point, hidden: set[str]) -> bool:
+def _lost_component(likelihood: Likelihood, point: Point) -> bool:
     """Tell whether the free slopes on a hidden real ignore a component, or treat two alike."""
     movable = _extended(likelihood, likelihood.chart.free)
-    for factor in likelihood.template.factors:
-        terms = (term for port in factor.ports.values() for term in port.terms)
-        for operations, source in terms:
-            if not (isinstance(source, Ref) and source.variable.name in hidden):
-                continue
-            for slope in (by for _, by in operations if isinstance(by, Coefficient)):
-                at = likelihood.vector.positions[slope]
-                if movable[at].all():
-                    width = at.shape[-1] if slope.shape else 1
-                    columns = point.theta[at].reshape(-1, width).T
-                    if not columns.any(-1).all() or _alike_pairs(columns).any():
-                        return True
+    for at in likelihood.vector.slopes_on_hidden():
+        if movable[at].all():
+            columns = point.theta[at].reshape(-1, at.shape[-1]).T
+            if not columns.any(-1).all() or _alike_pairs(columns).any():
+                return True
     return False
 
 
 def _lost_state(likelihood: Likelihood, outcome: Outcome, hidden: set[str]) -> bool:
     """Tell whether a hidden discrete state is without data, or two have ended up alike."""
     alike: dict[str, np.ndarray] = {}
+    for i, (count, _) in outcome.point.statistics.sums.items():
+        learner = learners(likelihood.template)[i]
+        for ref in learner.grid.discretes.values():
+            if ref.variable.name in hidden and learner.factor.defines is not ref and not ref.delay:
+                cases = np.moveaxis(count, learner.grid.axis(ref), 0).reshape(ref.variable.size, -1)
+                if cases.sum(-1).min() < min(1.5, 1e-2 * cases.sum() / len(cases)):
+                    return True
     for factor in likelihood.template.factors:
         child = factor.defines.variable.name if factor.defines is not None else None
         for which in factor.coefficients:
@@ -130,9 +131,11 @@ def _lost_state(likelihood: Likelihood, outcome: Outcome, hidden: set[str]) -> b
                 if variable.name in hidden and variable.name != child:
                     rows = np.moveaxis(values, len(which.values.dims) + i, 0)
                     alike[variable.name] = alike.get(variable.name, True) & _alike_pairs(rows)
+    if not alike:
+        return False
     stacks, counts = likelihood.chart.covariances.stacks, outcome.metric.counts
     starved = (loose & (counts[at] < at.shape[-1] + 1) for at, loose, _ in stacks)
-    return bool(alike) and any(each.any() for each in (*alike.values(), *starved))
+    return any(each.any() for each in (*alike.values(), *starved))
 
 
 def _alike_pairs(rows: np.ndarray) -> np.ndarray:

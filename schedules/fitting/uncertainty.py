@@ -9,7 +9,6 @@ import numpy as np
 
 from factorgraph import memory
 from factorgraph.errors import FactorGraphError
-from factorgraph.learning.learners import Differentiated, learners
 from factorgraph.schedules.fitting.ascent import Outcome
 from factorgraph.schedules.fitting.likelihood import Likelihood, Point
 
@@ -181,8 +180,7 @@ class _Curvature:
     def _measured(self) -> tuple[np.ndarray, np.ndarray]:
         """Return minus the Hessian, and the derivatives of the entries."""
         found = self._probed()
-        own = learners(self._likelihood.template).values()
-        if self._span != WIDE and any(type(each) is Differentiated for each in own):
+        if self._span != WIDE and self._likelihood.may_kink:
             # A density with a kink, such as Laplace's, has curvature only on a wider scale.
             span, self._span = self._span, WIDE
             wide = self._probed()

@@ -12,6 +12,7 @@ from factorgraph.errors import GraphError, UnknownNameError
 from factorgraph.expressions import Coefficient, Parameter, ParameterTape
 from factorgraph.indexes.matching import Labelled, relabelled
 from factorgraph.learning.surrogates import CONSTANT
+from factorgraph.variables import Ref
 
 Numbers = Mapping[Coefficient, np.ndarray]
 
@@ -91,6 +92,8 @@ class Vector:
 
     def clipped(self, theta: np.ndarray) -> np.ndarray:
         """Return a vector without what round-off has put beyond a bound; raise if there is more."""
+        if np.count_nonzero((theta > self.lower) & (theta < self.upper)) == len(theta):
+            return theta
         found = np.minimum(np.maximum(theta, self.lower), self.upper)
         if not (abs(found - theta) <= 1e-12 * abs(theta)).all():
             raise GraphError("A parameter is not finite, or lies outside its bounds.")
@@ -116,6 +119,14 @@ class Vector:
                     matrix[:, i] = (moved[computed] - w[computed]) / step
                     break
         return Slopes(self.size, computed, matrix)
+
+    def slopes_on_hidden(self) -> Iterator[np.ndarray]:
+        """Yield the places of each array that multiplies a hidden real, with its columns last."""
+        ports = (port for factor in self.template.factors for port in factor.ports.values())
+        for operations, source in (term for port in ports for term in port.terms):
+            if isinstance(source, Ref) and not self._problem.complete(source.variable.name):
+                for slope in (by for _, by in operations if isinstance(by, Coefficient)):
+                    yield self.positions[slope] if slope.shape else self.positions[slope][..., None]
 
     def constrained(self, theta: np.ndarray, known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         """Yield the places of the parameters that must stay "symmetric", or keep rows of "shares".

@@ -1,6 +1,6 @@
 """How often a fit's 95% intervals cover the truth, over many simulated series.
 
-python benchmarks/coverage.py [number of fits]
+python benchmarks/intervals.py [number of fits]
 """
 
 import sys

@@ -62,7 +62,9 @@ class Residuals(NamedTuple):
             V = square(cells.value(cov), len(cov.shape), n)
             P, exact = precision(cells.value(cov), len(cov.shape), n)
             found += design.quadratic(P @ ez, P, self.zz, bound=True)
-            if exact.any():
+            # A matrix that loses rank only during a fit is collapsing, and still has some noise.
+            singular = cells.kept.setdefault("singular", exact.any() or len(cov.shape) < 2)
+            if singular and exact.any():
                 noiseless = np.where(exact[..., None], np.eye(n) - V @ P, 0.0)
                 found.append(Pinned(design.reached(noiseless)))
         return found

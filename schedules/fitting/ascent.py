@@ -188,7 +188,7 @@ class Ascent:
         return bool(point.gradient @ step < self._tol and not (growing or self._metric.centring))
 
     def _extrapolated(self, direction: np.ndarray) -> Point | None:
-        found = self._search(direction * self._stride, 8)
+        found = self._search(direction * self._stride, 2 if self._point.statistics.noisy else 8)
         if found is None:
             self._secants.count, self._stride = 0, 1.0
         return found
@@ -205,6 +205,8 @@ class Ascent:
             position, theta = np.where(point.bends > 0, newton, position), None
         if metric.safe and not point.statistics.exact:
             return likelihood.at(position, theta)
+        if point.statistics.noisy:  # a shorter step would be lost in the noise
+            return self._search(position - point.position, 3)
         found = self._search(position - point.position, 30, theta)
         return found or self._search(metric(point.gradient), 30)
 

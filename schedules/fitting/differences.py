@@ -24,9 +24,15 @@ RESIZES = 12
 
 
 class Differences:
-    """Central differences of a function that is minus infinity where it is undefined."""
+    """Central differences of a function that is minus infinity where it is undefined.
 
-    def __init__(self, function: Callable[[np.ndarray], float], noisy: bool) -> None:
+    The wide probes of a `noisy` one stay within a third of each coordinate that is one of `roots`.
+    """
+
+    def __init__(
+        self, function: Callable[[np.ndarray], float], noisy: bool, roots: np.ndarray | None = None
+    ) -> None:
+        self._roots = roots if noisy else None
         self._function, self._probing = function, NOISY if noisy else SMOOTH
         self._probes: dict[int, float] = {}
 
@@ -45,7 +51,10 @@ class Differences:
             self._probes.pop(i, self._probing.first * (abs(x[i]) or 1.0)),
             np.arange(len(x)) == i,
         )
-        found = 0.0, 0.0
+        found, most = (0.0, 0.0), np.inf
+        if self._roots is not None and self._roots[i] and x[i]:
+            most = abs(x[i]) / 3
+        h = min(h, most)
         for _ in range(RESIZES):
             up, down = (self._function(x + sign * h * unit) - value for sign in (1, -1))
             slope, bend = (up - down) / 2, abs(up + down)
@@ -57,8 +66,8 @@ class Differences:
                 h /= 10
                 continue
             found = slope / h, max(bend, 1e-3 * abs(slope)) / h**2
-            if wanted / slack < bend < wanted * slack:
+            if (wanted / slack < bend or h == most) and bend < wanted * slack:
                 self._probes[i] = h
                 break
-            h *= np.clip((wanted / max(bend, 1e-300)) ** 0.5, 1e-2, 1e2)
+            h = min(h * np.clip((wanted / max(bend, 1e-300)) ** 0.5, 1e-2, 1e2), most)
         return found

@@ -99,7 +99,8 @@ class Likelihood:
         self.upper[self.roots] = np.sqrt(vector.upper[self.roots])
         self.restrict(abs(self.least))
         self.normaliser = Normaliser(source) if self._undirected() else None
-        self._differences = Differences(self.objective, statistics.noisy)
+        roots = self.roots | chart.probabilities.free
+        self._differences = Differences(self.objective, statistics.noisy, roots)
         self._differenced, self._computes = np.zeros(len(start), bool), vector.indirect.any()
         self._tried, lifted = set[tuple[str, float]](), start.copy()
         for stack in chart.covariances.stacks if constraints.floor else ():

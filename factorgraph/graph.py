@@ -205,6 +205,11 @@ class Graph:
         counts += "" if self.step is None else f", with step {self.step!r}"
         return "\n  ".join([counts, *lines])
 
+    def _repr_html_(self) -> str:
+        from factorgraph.plots import notebook
+
+        return notebook.graph(self)
+
     def _declare(self, name: str, kind: Kind, labels: Any, over: Over) -> Variable:
         variable = Variable(name, kind, labels, over)
         taken = [dim for dim in variable.over if dim in self.variables]

@@ -136,7 +136,7 @@ class Browser:
             event, params = found.get("method"), found.get("params")
             assert event != "Runtime.exceptionThrown", params["exceptionDetails"]
             if event == "Network.requestWillBeSent":
-                assert params["type"] == "Document", params["request"]["url"]
+                assert params["type"] == "Document" or params["request"]["url"].startswith("data:")
             if event == "Page.loadEventFired":
                 self._loaded = True
             if wanted(found):

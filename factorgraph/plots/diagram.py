@@ -12,7 +12,7 @@ from factorgraph.engine.program import Send
 from factorgraph.errors import GraphError, TooLargeError, UnknownNameError
 from factorgraph.factor import Factor
 from factorgraph.plots.layout import arrange
-from factorgraph.plots.shapes import Glyph, Link
+from factorgraph.plots.shapes import Glyph, Wire
 from factorgraph.variables import TIME, Ref, Variable
 
 #: The most variables and factors in one picture.
@@ -70,7 +70,7 @@ class Diagram:
                 self._variables[name, *place.values()] = shape
         self.variables = list(self._variables.values())
         self.factors: list[Glyph] = []
-        self.links: list[Link] = []
+        self.links: list[Wire] = []
         for factor in template.all_factors:
             for place in _places(_extent(factor, self.sizes)):
                 self._add(factor, place)
@@ -78,7 +78,7 @@ class Diagram:
         names = "|".join(map(re.escape, sorted(template.variables, key=len, reverse=True)))
         self._mention = re.compile(rf"(?<![\w.])(?:{names})(?!\w)")
 
-    def site(self, send: Send, position: Mapping[str, int]) -> tuple[list[Glyph], list[Link]]:
+    def site(self, send: Send, position: Mapping[str, int]) -> tuple[list[Glyph], list[Wire]]:
         """Return the shapes that a message concerns, and the links that it travels along.
 
         Its variables are those in the name of its edge: after an arrow, or else in brackets.
@@ -104,7 +104,7 @@ class Diagram:
         return [*senders, *variables], towards or links
 
     def _add(self, factor: Factor, place: dict[str, int]) -> None:
-        shape, links = Glyph(factor, place, "factor", type(factor).__name__), dict[Any, Link]()
+        shape, links = Glyph(factor, place, "factor", type(factor).__name__), dict[Any, Wire]()
         for ref in factor.refs:
             name = ref.variable.name
             dims = [dim for dim in ref.variable.over if dim in self.sizes]
@@ -114,7 +114,7 @@ class Diagram:
                 return
             note = "" if TIME in self.sizes else str(Ref(ref.variable, ref.delay, ref.step))
             for variable in filter(None, found):
-                link = Link(shape, variable, note[len(name) + 1 :], ref is factor.defines)
+                link = Wire(shape, variable, note[len(name) + 1 :], ref is factor.defines)
                 links.setdefault((variable, link.note), link)
         if TIME in self.sizes and TIME not in place:
             steps = [link.variable.place.get(TIME, 0) for link in links.values()]

@@ -1,7 +1,7 @@
 """Drawing a graph with matplotlib, with a schedule's order on its links."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from factorgraph.plots.shapes import (
     RADIUS,
     Floor,
     Glyph,
-    Link,
+    Wire,
     text_size,
 )
 from factorgraph.variables import TIME
@@ -39,7 +39,7 @@ def draw(
     unroll: int | Mapping[str, int] | None = None,
     schedule: Any = None,
     *,
-    observed: Collection[str] = (),
+    observed: Collection[str] | Callable[[str, Mapping[str, int]], bool] = (),
     ax: Any = None,
 ) -> Any:
     """Draw a graph: variables as circles (rounded boxes if discrete), factors as black squares.
@@ -55,7 +55,8 @@ def draw(
         What `fg.bind` returns. Its messages are numbered in red: on the template as in its printed
         table, and on unrolled time in the order that they are sent.
     observed
-        The names of variables to shade. The data themselves will do.
+        The names of variables to shade. The data themselves will do. Or a function that tells
+        it from a name and a place, such as ``{"time": 2}``.
     ax
         Axes to draw on.
     """
@@ -77,7 +78,8 @@ def draw(
     for link in diagram.links:
         pen.link(link)
     for shape in diagram.variables:
-        pen.variable(shape, shape.subject.name in observed)
+        name = shape.subject.name
+        pen.variable(shape, observed(name, shape.place) if callable(observed) else name in observed)
     for shape in diagram.factors:
         pen.factor(shape, len(diagram.factors) <= 60)
     for where, numbers in _order(diagram, program).items() if program else ():
@@ -107,9 +109,9 @@ def _visits(
             yield from _visits(step.body, sizes, position)
 
 
-def _order(diagram: Diagram, program: Program) -> dict[Link | Glyph, list[int]]:
-    found: dict[Link | Glyph, list[int]] = defaultdict(list)
-    brief: dict[Link | Glyph, list[int]] = defaultdict(list)
+def _order(diagram: Diagram, program: Program) -> dict[Wire | Glyph, list[int]]:
+    found: dict[Wire | Glyph, list[int]] = defaultdict(list)
+    brief: dict[Wire | Glyph, list[int]] = defaultdict(list)
     ends = {step for step, around in walk(program.steps) if any(loop.rare for loop in around)}
     visits = (x for x in _visits(program.steps, diagram.sizes, {}) if not x[0].bookkeeping)
     for number, (send, position) in enumerate(visits, 1):
@@ -134,7 +136,7 @@ class _Pen:
         style = {"ha": "center", "va": "center", "zorder": 4, **style}
         self.ax.text(*xy, literal(text), fontsize=max(self.size * scale, 1), **style)
 
-    def link(self, link: Link) -> None:
+    def link(self, link: Wire) -> None:
         from matplotlib.patches import PathPatch
         from matplotlib.path import Path
 
@@ -168,10 +170,10 @@ class _Pen:
         if named:
             self.text(shape.caption, shape.label, 0.65, color="0.3")
 
-    def numbers(self, floor: Floor, where: Link | Glyph, numbers: Sequence[int]) -> None:
+    def numbers(self, floor: Floor, where: Wire | Glyph, numbers: Sequence[int]) -> None:
         runs = _runs(numbers)
         text = "\n".join(" ".join(runs[i : i + 3]) for i in range(0, len(runs), 3))
-        if isinstance(where, Link):
+        if isinstance(where, Wire):
             spot = floor.write(text, where.along(0.4), 0.03)
         else:
             spot = floor.write(text, where.xy, where.half + MARGIN)

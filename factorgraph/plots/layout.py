@@ -15,7 +15,7 @@ from factorgraph.plots.shapes import (
     SOLID,
     Floor,
     Glyph,
-    Link,
+    Wire,
     box,
     text_size,
 )
@@ -28,9 +28,9 @@ MOST_STRESSED = 300
 BOWS = (0.0, 0.6, -0.6, 1.1, -1.1, 1.8, -1.8, 2.6, -2.6)
 
 
-def arrange(variables: Sequence[Glyph], links: Sequence[Link]) -> Floor:
+def arrange(variables: Sequence[Glyph], links: Sequence[Wire]) -> Floor:
     """Place the variables, then the factors, their links and their names, clear of each other."""
-    ties: dict[Glyph, list[Link]] = defaultdict(list)
+    ties: dict[Glyph, list[Wire]] = defaultdict(list)
     for link in links:
         ties[link.factor].append(link)
     _place_variables(variables, ties.values())
@@ -46,7 +46,7 @@ def arrange(variables: Sequence[Glyph], links: Sequence[Link]) -> Floor:
     return floor
 
 
-def _place_variables(variables: Sequence[Glyph], ties: Collection[Sequence[Link]]) -> None:
+def _place_variables(variables: Sequence[Glyph], ties: Collection[Sequence[Wire]]) -> None:
     """Put parents above children, unless most factors have no child."""
     import networkx as nx
 
@@ -127,7 +127,7 @@ def _squared_up(points: np.ndarray, edges: Sequence[np.ndarray]) -> np.ndarray:
     return points @ [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]
 
 
-def _wish(links: Sequence[Link]) -> np.ndarray:
+def _wish(links: Sequence[Wire]) -> np.ndarray:
     """Return where a factor would best stand, were it alone."""
     points = np.unique([link.variable.xy for link in links], axis=0)
     child = next((link.variable for link in links if link.child), None)
@@ -143,7 +143,7 @@ def _wish(links: Sequence[Link]) -> np.ndarray:
     return child.xy + way * min(0.5, 0.75 * SPACING / (np.hypot(*way) or 1))
 
 
-def _free_spot(floor: Floor, factor: Glyph, links: Sequence[Link]) -> np.ndarray:
+def _free_spot(floor: Floor, factor: Glyph, links: Sequence[Wire]) -> np.ndarray:
     """Return a place near a factor's wish, where it and its links would cover least."""
     turns = np.arange(12) * np.pi / 6
     steps = np.repeat([0.0, 0.35, 0.7, 1.1, 1.5, 2.0], 12)
@@ -159,7 +159,7 @@ def _free_spot(floor: Floor, factor: Glyph, links: Sequence[Link]) -> np.ndarray
     return spots[np.argmin(costs)]
 
 
-def _route(floor: Floor, link: Link, own: Sequence[Link]) -> None:
+def _route(floor: Floor, link: Wire, own: Sequence[Wire]) -> None:
     """Bow a link as little as will take it past other shapes, and away from its twins."""
     twins = [each for each in own if each.variable is link.variable]
     earlier = sorted(twins, key=lambda each: bool(each.note))
@@ -181,6 +181,6 @@ def _shares(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     return np.linspace(0, 1, int(np.clip(np.hypot(*(end - start)) / CELL, 20, 200)))
 
 
-def _between(points: np.ndarray, link: Link) -> np.ndarray:
+def _between(points: np.ndarray, link: Wire) -> np.ndarray:
     """Tell which points lie outside the room of the variable that a link leads to."""
     return (abs(points - link.variable.xy) > link.variable.half + MARGIN + CELL).any(-1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.errors import DataError
 from factorgraph.plots.canvas import canvas, drawn, literal
-from factorgraph.plots.panels import Bars, Bell, Curves, Intervals, bars, panels
+from factorgraph.plots.panels import Bars, Bell, Curves, Intervals, Panel, bars, panels
 from factorgraph.plots.parts import parts_of
 
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 #: The most labels along one axis, and in one legend.
 MOST_TICKS, MOST_LAYERS = 32, 10
+#: The most letters of one label, and of all those along an axis before they are turned.
+MOST_LETTERS, LEVEL_LETTERS = 60, 30
 
 
 def plot_message(
@@ -48,6 +50,8 @@ def plot_message(
     behind = [] if before is None else panels(parts_of(before))
     earlier = {panel.title: panel.bells for panel in behind if isinstance(panel, Curves)}
     axes = canvas(ax, len(found), stacked=False)
+    if ax is None:
+        _make_room(axes[0].figure, found)
     for panel, each in zip(found, axes, strict=True):
         title = "\n".join(filter(None, [panel.title, panel.note, remark]))
         each.set_title(literal(title), fontsize="medium")
@@ -58,6 +62,15 @@ def plot_message(
         else:
             _intervals(each, panel)
     return drawn(axes)
+
+
+def _make_room(figure: Any, found: Sequence[Panel]) -> None:
+    """Enlarge a figure for labels that are many, or long enough to be turned."""
+    every = [_shown(x.labels)[1] for x in found if not isinstance(x, Curves)]
+    turned = [labels for labels in every if sum(map(len, labels)) > LEVEL_LETTERS]
+    wider = max((0.2 * len(labels) - 2.4 for labels in turned), default=0.0)
+    taller = max((0.075 * len(label) for labels in turned for label in labels), default=0.0)
+    figure.set_size_inches(figure.get_size_inches() + np.array([max(wider, 0.0), taller]))
 
 
 def _bars(ax: Any, panel: Bars) -> None:
@@ -89,15 +102,22 @@ def _intervals(ax: Any, panel: Intervals) -> None:
     ax.errorbar(range(len(mean)), mean, 2 * std, fmt="o", markersize=3)
     for k in np.flatnonzero(flat):
         ax.axvline(k, color="0.6", linestyle=":")
+    ax.set_xlim(-0.5, len(mean) - 0.5)
     ax.set_ylabel("mean \N{PLUS-MINUS SIGN} 2 sd" + " (dotted: flat)" * bool(flat.any()))
     _ticks(ax.xaxis, panel.labels)
 
 
+def _shown(labels: Sequence[str]) -> tuple[range, list[str]]:
+    """Return the places that get a label, and those labels."""
+    places = range(0, len(labels), 1 if len(labels) <= MOST_TICKS else -(-len(labels) // 12))
+    every = (labels[k] for k in places)
+    return places, [x if len(x) <= MOST_LETTERS else f"{x[:25]}...{x[-32:]}" for x in every]
+
+
 def _ticks(axis: Any, labels: Sequence[str]) -> None:
-    every = 1 if len(labels) <= MOST_TICKS else -(-len(labels) // 12)
-    shown = labels[::every]
-    turn = 90 * (axis.axis_name == "x" and sum(map(len, shown)) > 30)
-    axis.set_ticks(range(0, len(labels), every), map(literal, shown), rotation=turn)
+    places, shown = _shown(labels)
+    turn = 90 * (axis.axis_name == "x" and sum(map(len, shown)) > LEVEL_LETTERS)
+    axis.set_ticks(places, map(literal, shown), rotation=turn)
 
 
 def _curves(ax: Any, panel: Curves, earlier: Sequence[Bell]) -> None:

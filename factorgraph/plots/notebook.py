@@ -5,6 +5,7 @@ Each display is a preview of bounded size, and says what it leaves out.
 
 import base64
 import contextlib
+import functools
 import html
 import io
 import itertools
@@ -47,13 +48,13 @@ def posterior(posterior: Any) -> str:
     """Return a line for each belief, and pictures of the first few that run along time."""
     if posterior.lazy:  # looking at it must not compute it
         return _heading(repr(posterior))
-    problem, rows, pictures = posterior.problem, [], []
+    problem, rows, pictures = posterior.problem, [], list[str]()
     names = [name for name in posterior if not problem.settled(name)]
     for name in names[:MOST_ROWS]:
         try:
             belief = posterior[name]
         except FactorGraphError as error:
-            rows.append((name, "", str(error)))
+            rows.append((name, "", "", str(error)))
             continue
         sizes = {dim: belief.axes.sizes[dim] for dim in belief.dims}
         over = ", ".join(f"{dim} {size:,}" for dim, size in sizes.items())
@@ -62,13 +63,13 @@ def posterior(posterior: Any) -> str:
         one = belief
         for dim, i in place.items():
             one = one.part(dim, slice(i, i + 1)) if sizes[dim] > 1 else one
-        rows.append((name, over, f"at {where}: " * bool(where) + _in_words(one.marginals())))
+        rows.append((name, over, where, _in_words(one.marginals())))
         if sizes.get(TIME, 0) > 1 and len(pictures) < MOST_PICTURES:
-            pictures.append(_picture(name, lambda ax, x=belief: plot_belief(x, ax)))
+            pictures.append(_picture(name, functools.partial(plot_belief, belief)))
     return "".join(
         [
             _heading("Posterior", summaries.of_posterior(posterior)),
-            _list(("variable", "over", "belief"), rows, len(names)),
+            _list(("variable", "over", "at", "belief"), rows, len(names)),
             *pictures,
         ]
     )
@@ -84,15 +85,19 @@ def policy(policy: Any) -> str:
             first = first if hasattr(first, "data_vars") else first.to_dataset(name=name)
             found.append(_folded(f"The first {name}", _tables(first), True))
             if name == "gain" and whole.size and whole.sizes[TIME] > 1:
-                found.append(_picture("The gains", lambda ax, x=whole: _gains(x, ax)))
+                found.append(_picture("The gains", functools.partial(_gains, whole)))
     return "".join(found)
 
 
-def fit(title: str, facts: Sequence[tuple[str, str]], estimates: Mapping[str, Any]) -> str:
-    """Return a fit's facts, and a row for each of its first few estimates."""
-    size = len(next(iter(estimates.values()), ()))
-    rows = zip(*estimates.values(), strict=True)
-    return _heading(title, facts) + _list(list(estimates), rows, size)
+def fit(fit: Any, estimates: Mapping[str, float]) -> str:
+    """Return how a fit ended, and its summary; or of many entries, the first few `estimates`."""
+    title, *facts = (line.strip() for line in repr(fit).splitlines())
+    found = _heading(title) + "".join(f"<p>{html.escape(fact)}</p>" for fact in facts)
+    if len(estimates) <= MOST_ROWS:  # the errors of more could take long
+        with contextlib.suppress(FactorGraphError):
+            summary = fit.summary().reset_index()
+            return found + _list(list(summary), summary.itertuples(index=False), len(summary))
+    return found + _list(("parameter", "estimate"), estimates.items(), len(estimates))
 
 
 def step(step: Any) -> str:
@@ -148,7 +153,7 @@ def _in_words(found: "xr.Dataset") -> str:
                 else "flat"
             )
         texts.append(f"{labels[k]}: {text}" if named else text)
-    return ", ".join(texts) + f", and {len(values) - 4:,} more" * (len(values) > 4)
+    return "; ".join(texts) + f"; and {len(values) - 4:,} more" * (len(values) > 4)
 
 
 def _gains(gain: "xr.DataArray", ax: Any) -> None:

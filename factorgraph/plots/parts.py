@@ -71,7 +71,7 @@ def cases(axes: Sequence[Axis], chosen: Any = None) -> list[str]:
 def component(axis: Axis, k: int) -> str:
     """Return the name of one entry of a vector: ``x[vel]``, or ``x`` if it has no other name."""
     if axis.name in ("joint", "reading"):
-        return str(axis.labels[k])
+        return str(axis.labels[k]).removesuffix("[0]" * (len(axis.labels) == 1))
     return axis.name if tuple(axis.labels) == ("0",) else f"{axis.name}[{axis.labels[k]}]"
 
 
@@ -97,7 +97,9 @@ def heaviest(weights: np.ndarray, most: int) -> np.ndarray:
 
 
 def _axis(message: "xr.Dataset", dim: Any, size: int) -> Axis:
-    variables = message.variables
+    variables, first = message.variables, str(dim).removesuffix("_")
+    if dim not in variables and first != dim and message.sizes.get(first) == size:
+        return _axis(message, first, size).twin
     names = [name for name in message.coords if variables[name].dims == (dim,)]
     columns = [message.indexes[dim]] if dim in names else [variables[x].values for x in names]
     labels = zip(*(columns or [range(size)]), strict=True)

@@ -46,7 +46,7 @@ class Glyph:
 
 
 @dataclass(eq=False)
-class Link:
+class Wire:
     """A factor's mention of a variable. `note` is any lag or step that the picture cannot show.
 
     It is a quadratic curve, whose middle control point lies `bow` to the side.

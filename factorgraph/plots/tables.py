@@ -55,7 +55,7 @@ def as_html(sheet: Sheet) -> str:
     shape = [len(axis.labels) for axis in sheet.rows]
     rows = []
     for flat, values in zip(sheet.chosen or range(len(sheet.values)), sheet.values, strict=True):
-        index = np.unravel_index(flat, shape) if shape else ()
+        index = map(int, np.unravel_index(flat, shape) if shape else ())
         rows.append([*(axis.labels[i] for axis, i in zip(sheet.rows, index, strict=True)), *values])
     head = [axis.name for axis in sheet.rows] + [column.name for column in sheet.columns]
     return table(head, rows, "; ".join(filter(None, [sheet.title, sheet.note])))

@@ -219,6 +219,11 @@ class Posterior(Predicting, ABC):
         names = list(self)
         return f"Posterior ({quality}) over {', '.join(names[:12])}{', ...' * (len(names) > 12)}"
 
+    def _repr_html_(self) -> str:
+        from factorgraph.plots import notebook
+
+        return notebook.posterior(self)
+
     def _lacks(self, part: str, schedules: str) -> AttributeError:
         return AttributeError(f"These beliefs have no .{part}. Use fg.infer with {schedules}.")
 

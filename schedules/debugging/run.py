@@ -29,6 +29,7 @@ from factorgraph.schedules.debugging.conditions import (
     surprise_for,
 )
 from factorgraph.schedules.debugging.page import Page
+from factorgraph.schedules.debugging.page.readings import RunData
 from factorgraph.schedules.debugging.steps import Step
 from factorgraph.stepping.cursor import Cursor, Sent
 from factorgraph.stepping.fast_forward import Watch
@@ -307,7 +308,7 @@ class Run(Generic[Result]):
         from factorgraph.plots import draw
 
         template = self.problem.template
-        return draw(template, unroll, self.binding, observed=self.problem.values, ax=ax)
+        return draw(template, unroll, self.binding, observed=RunData.of(self.problem).has, ax=ax)
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self.step, None)

@@ -241,6 +241,12 @@ class Fit(ByParameter):
         ]
         return "\n  ".join(lines)
 
+    def _repr_html_(self) -> str:
+        from factorgraph.plots import notebook
+
+        entries = (zip(entry_names(k, x), np.ravel(x), strict=True) for k, x in self.items())
+        return notebook.fit(self, dict(pair for own in entries for pair in own))
+
 
 def with_parameters(template: Template, values: Mapping[str, Any]) -> Graph:
     """Return a graph like `template`, whose parameters have other initial values."""

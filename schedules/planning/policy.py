@@ -139,6 +139,11 @@ class Policy:
             f"given {state}"
         )
 
+    def _repr_html_(self) -> str:
+        from factorgraph.plots import notebook
+
+        return notebook.policy(self)
+
     @functools.cached_property
     def _started(self) -> "Policy":
         return self if self.decision is not None else self._again(False)

@@ -6,12 +6,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.colors import to_hex
 from numpy.testing import assert_allclose
 from stepped import STICKY, cart, hmm, readings, switching
 
 import factorgraph as fg
 from factorgraph import models, plots, schedules
 from factorgraph.nodes import Categorical, Normal, Table
+from factorgraph.plots import drawing
 from factorgraph.plots.diagram import Diagram
 
 
@@ -168,3 +170,9 @@ def test_a_grid_is_laid_out_level():
     diagram = Diagram(g.add(Table(list(map(v.at, ends)), np.ones((2, 2)))).template, {"site": 9})
     one, other = (np.array([diagram.variables[k].xy for k in own]) for own in ends)
     assert abs(one - other).min(1).max() < 0.2
+
+
+def test_a_missing_reading_is_not_shaded():
+    ax = fg.start(cart(), {"y": [0.0, np.nan, 1.0]}).draw(3)
+    grey = [x for x in ax.patches if to_hex(x.get_facecolor()) == drawing.FILLS["observed"]]
+    assert len(grey) == 2

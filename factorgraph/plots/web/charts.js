@@ -130,8 +130,9 @@ const KINDS = {
 };
 
 // A chart along an axis, whose positions can be pointed at, walked by the arrow keys and opened.
-function drawChart(parent, chart, axis, { height = 84, open, mark = null, fellows = [] }) {
-  const count = axis.labels.length, values = numbers(chart.values), kind = KINDS[chart.kind], width = parent.clientWidth;
+// It returns a function that moves its mark.
+function drawChart(parent, chart, axis, { width, height = 84, open, mark = null, fellows = [] }) {
+  const count = axis.labels.length, values = numbers(chart.values), kind = KINDS[chart.kind];
   const columns = range(values.length / count).map((k) => column(values, values.length / count, k));
   const legend = chart.names.length > COLOURS.length ? [] : chart.names.map((name, k) => [name, colour(k)]);
   const [plot, svg] = figure(parent, chart.title, [...legend, ...(chart.note ? [[chart.note]] : [])], width, height);
@@ -140,7 +141,8 @@ function drawChart(parent, chart, axis, { height = 84, open, mark = null, fellow
   const y = (value) => floor - (floor - TOP) * (warp(value) - low) / (high - low);
   const xs = range(count).map((i) => LEFT + slot * (i + 0.5));
   const powers = chart.log ? ticks(low, high, 4).filter(Number.isInteger).map((k) => Number(`1e${k}`)) : [];
-  const levels = chart.log ? (powers.length ? powers : [Number((10 ** high).toPrecision(2))]) : ticks(low, high, height > 100 ? 5 : 4);
+  const [least, most] = chart.log ? [10 ** low, 10 ** high] : [low, high];
+  const levels = powers.length > 1 ? powers : ticks(least, most, chart.log ? 2 : height > 100 ? 5 : 4).filter((level) => !chart.log || level > 0);
   // Long numbers, such as those far from the origin, are given as steps from the first.
   const base = levels.some((level) => tickText(level).length > 8) ? levels[0] : 0;
   if (base) add(plot.previousSibling, "span", { class: "note" }, `axis from ${base}`);
@@ -149,12 +151,12 @@ function drawChart(parent, chart, axis, { height = 84, open, mark = null, fellow
     add(svg, "text", { x: LEFT - 6, y: y(level) + 4, "text-anchor": "end" }, tickText(Number((level - base).toPrecision(3 + 5 * !base))));
   }
   kind.draw(svg, columns, { xs, y, slot, floor, ...axis }, chart);
-  const room = 7 * Math.min(20, Math.max(...axis.labels.map((label) => label.length))) + 14;
-  const every = slot >= room ? 1 : ticks(0, count, Math.max(1, (count * slot) / room))[1] ?? count;
+  const labelWidth = 7 * Math.min(20, Math.max(...axis.labels.map((label) => label.length))) + 14;
+  const every = slot >= labelWidth ? 1 : ticks(0, count, Math.max(1, (count * slot) / labelWidth))[1] ?? count;
   for (let i = 0; i < count; i += Math.ceil(every)) {
-    if (xs[i] + room / 2 - 8 < width) add(svg, "text", { x: xs[i], y: height - 4, "text-anchor": "middle" }, shortened(axis.labels[i], 20));
+    if (xs[i] + labelWidth / 2 - 8 < width) add(svg, "text", { x: xs[i], y: height - 4, "text-anchor": "middle" }, shortened(axis.labels[i], 20));
   }
-  if (xs[0] - room / 2 > 7 * axis.name.length - 12) add(svg, "text", { x: 0, y: height - 4 }, axis.name);
+  if (xs[0] - labelWidth / 2 > 7 * axis.name.length - 12) add(svg, "text", { x: 0, y: height - 4 }, axis.name);
 
   const cursor = add(plot, "div", { class: "cursor", hidden: "" }), readout = add(plot, "output", { hidden: "" });
   let at = mark ?? 0;
@@ -177,7 +179,8 @@ function drawChart(parent, chart, axis, { height = 84, open, mark = null, fellow
   point(mark, false);
   plot.addEventListener("pointermove", (event) => pointAll(under(event)));
   plot.addEventListener("pointerleave", () => pointAll(null));
-  if (!open) return;
+  const moveMark = (i) => point((mark = i), false);
+  if (!open) return moveMark;
   plot.tabIndex = 0;
   plot.addEventListener("click", (event) => open(under(event)));
   plot.addEventListener("focus", () => pointAll(at));
@@ -189,6 +192,7 @@ function drawChart(parent, chart, axis, { height = 84, open, mark = null, fellow
     event.preventDefault();
     event.stopPropagation();
   });
+  return moveMark;
 }
 
 // Gaussian curves, over those that went before and beside any reading. A bell is a mean, a

@@ -7,6 +7,9 @@ const steps = run.steps, graph = run.graph;
 // `at` is the index of the message shown, or null for the overview. All but `digits` is in the address.
 const state = { at: null, follow: "", find: "", digits: 4 };
 
+// The widths of the middle and the side, measured before each drawing so that it is laid out only once.
+const room = { main: 0, side: 0 };
+
 const COLOURS = ["#1f66ad", "#e08a1e", "#2f9468", "#b2478f", "#7259b5", "#8c6146", "#2aa5b8", "#8a9128", "#d1605e", "#6b7785"];
 const colour = (k) => COLOURS[k % COLOURS.length];
 const ALARM = "#c2262d", GREY = "#aab2bd";
@@ -48,7 +51,7 @@ function numbers(packed) {
 
 const range = (count) => Array.from({ length: count }, (_, i) => i);
 const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
-const counted = (count) => count.toLocaleString("en");
+const counted = new Intl.NumberFormat("en").format;
 const column = (values, width, k) => range(values.length / width).map((i) => values[i * width + k]);
 const largest = (items, score) => items.reduce((best, item) => (score(item) > score(best) ? item : best), items[0]);
 

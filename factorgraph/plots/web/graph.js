@@ -22,7 +22,7 @@ function variableBox(shape, withBeliefs) {
   const belief = withBeliefs && reading == null ? variable.belief : null;
   const detail = belief?.text ?? (reading === null ? (variable.sparse ? "" : "missing") : reading ?? shape.note);
   const lines = [shortened(name, 14), shortened(detail, 15)];
-  const half = Math.max(HALF_HEIGHT, 4 + 4.1 * lines[0].length, 4 + 3.1 * lines[1].length);
+  const half = Math.max(HALF_HEIGHT, 4 + 4.1 * lines[0].length, (variable.kind === "discrete" ? 4 : 8) + 3.1 * lines[1].length);
   return { variable, name, reading, belief, detail, lines, half };
 }
 
@@ -123,13 +123,14 @@ function showGraph(step) {
   else chosen.forEach((yes, i) => yes && light(view.nodes[i], "followed"));
   const legend = step ? "Arrows show where the message goes." : "Grey is observed, and dashed is missing.";
   byId("key").textContent = graph.note || `${legend} Click a node or an edge to follow it.`;
-  if (view.zoom === null) setZoom(clamp(fitting(), LEAST_ZOOM, 1.15));
+  if (view.zoom === null) setZoom(clamp(Math.max(fitting(), Math.min(1, fittingAlong(1))), LEAST_ZOOM, 1.15));
   const wanted = marked.filter((shape) => chosen[graph.shapes.indexOf(shape)]);
   const observed = graph.shapes.filter((shape, i) => (shape.time === null ? view.nodes[i]?.classList.contains("observed") : view.first + shape.time === graph.opening));
   bringIntoView(step ? (wanted.length ? wanted : marked) : observed);
 }
 
-const fitting = () => Math.min((byId("viewport").offsetWidth - 4) / bounds[0][1], (byId("viewport").offsetHeight - 4) / bounds[1][1]);
+const fittingAlong = (k) => (byId("viewport")[k ? "offsetHeight" : "offsetWidth"] - 4) / bounds[k][1];
+const fitting = () => Math.min(fittingAlong(0), fittingAlong(1));
 
 // Scrolls only if it must, so that the picture holds still from one message to the next.
 function bringIntoView(shapes) {

@@ -5,27 +5,30 @@ const flagged = range(steps.length).filter((i) => steps[i].flags);
 let latest = run.here, overviewWidth = null, pendingAddress = null;
 
 function show() {
-  const step = steps[state.at], main = byId("main");
-  if (document.body.classList.contains("overview") === Boolean(step)) view.zoom = null;
-  document.body.classList.toggle("overview", !step);
-  byId("overview").hidden = Boolean(step);
-  byId("message").hidden = !step;
-  byId("to-overview").setAttribute("aria-pressed", !step);
-  byId("to-messages").setAttribute("aria-pressed", Boolean(step));
-  byId("notice")?.remove();
-  byId("context").replaceChildren();
-  if (byId("search").value !== state.find) byId("search").value = state.find;
+  const step = steps[state.at];
+  if (byId("overview").hidden !== Boolean(step) || !room.main) {
+    view.zoom = null;
+    document.body.classList.toggle("overview", !step);
+    byId("overview").hidden = Boolean(step);
+    byId("message").hidden = !step;
+    byId("to-overview").setAttribute("aria-pressed", !step);
+    byId("to-messages").setAttribute("aria-pressed", Boolean(step));
+  }
+  Object.assign(room, { main: byId(step ? "message" : "overview").clientWidth, side: byId("key").clientWidth });
   updateMatches();
   if (step) {
     latest = state.at;
-    showMessage(step);
     showList();
-  } else if (overviewWidth !== (overviewWidth = main.clientWidth)) showOverview();
-  showGraph(step);
+    showMessage(step);
+  } else if (overviewWidth !== (overviewWidth = room.main)) showOverview();
+  byId("notice")?.remove();
+  if (byId("search").value !== state.find) byId("search").value = state.find;
+  drawContext(step);
   byId("slider").value = latest;
   byId("slider").setAttribute("aria-valuetext", steps[latest]?.title ?? "");
   byId("count").textContent = step ? `${counted(state.at + 1)} of ${counted(steps.length)}` : `${counted(steps.length)} messages`;
   document.title = step?.title ?? run.title;
+  showGraph(step);
 }
 
 function writeAddress(method) {
@@ -56,8 +59,8 @@ function go(changes, stepping = false) {
   if (pendingAddress && !stepping) writeAddress("replaceState");
   const moved = "at" in changes && changes.at !== state.at, focused = document.activeElement;
   Object.assign(state, changes);
-  show();
   if (moved) for (const port of [byId("main"), window]) port.scrollTo(0, 0);
+  show();
   if (!focused.checkVisibility?.()) byId("main").focus({ preventScroll: true });
   const write = () => { lastWritten = performance.now(); writeAddress("replaceState"); };
   if (!stepping) writeAddress("pushState");

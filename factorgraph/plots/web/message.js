@@ -28,11 +28,11 @@ function drawHeading(page, step) {
 }
 
 function drawPanels(parent, panels) {
-  const box = add(parent, "div", { id: "plots" }), full = box.clientWidth - 1;
+  const box = add(parent, "div", { id: "plots" }), full = room.main - 1;
   const across = clamp(Math.floor(full / 240), 1, panels.length);
   for (const panel of panels) {
     if (panel.bells) drawCurves(box, panel, Math.min(560, Math.floor((full - 20 * (across - 1)) / across)));
-    else drawChart(box, panel, { name: "", labels: run.names[panel.labels], stride: 1 }, { height: 104 });
+    else drawChart(box, panel, { name: "", labels: run.names[panel.labels], stride: 1 }, { width: full, height: 104 });
   }
 }
 
@@ -123,28 +123,38 @@ function historyOf(matches) {
 }
 
 // Beside the graph: the history of what is followed, or else how the run ends for these variables.
+// From one message to the next, mostly just the marks move.
+const context = { key: null, marks: [] };
 function drawContext(step) {
-  const box = byId("context");
-  if (state.follow) {
-    if (trail.of !== list.matches) trail = historyOf(list.matches);
-    const { indices, chart } = trail, axis = { name: "message", labels: indices.map((i) => String(i + 1)), stride: 1 };
-    if (indices.length > 1) {
-      add(box, "h2", {}, "Through the run");
-      const mark = Math.max(0, indices.findLastIndex((i) => i <= state.at));
-      return drawChart(add(box, "div", { id: "history" }), chart, axis, { height: 120, mark, open: (k) => go({ at: indices[k] }) });
-    }
-  }
-  const names = new Set(routeOf(step).map((each) => graph.variables[each.variable].variable));
+  if (state.follow && trail.of !== list.matches) trail = historyOf(list.matches);
+  const box = byId("context"), following = state.follow && trail.indices.length > 1, width = room.side;
+  const names = new Set(step && !following ? routeOf(step).map((end) => graph.variables[end.variable].variable) : []);
   const here = (chart) => Object.entries(chart.at).every(([dim, i]) => (step.at[dim] ?? i) === i);
   const charts = run.charts.filter((chart) => names.has(chart.variable) && here(chart)).slice(0, 2);
-  const cards = run.cards.filter((card) => names.has(card.title)).slice(0, charts.length ? 0 : 2);
-  if (charts.length + cards.length) add(box, "h2", {}, "At the end of the run");
-  for (const chart of charts) {
-    const axis = run.axes[chart.axis], bin = Math.floor((step.at[axis.name] - axis.start) / axis.stride);
-    drawChart(box, chart, axis, { mark: bin >= 0 && bin < axis.labels.length ? bin : null, open: (k) => openPosition(chart, k) });
+  const cards = charts.length ? [] : run.cards.filter((card) => names.has(card.title)).slice(0, 2);
+  const key = JSON.stringify([step && following && list.key, [...charts, ...cards].map((each) => each.title), width, state.digits]);
+  if (context.key !== key) {
+    box.replaceChildren();
+    if (charts.length + cards.length) add(box, "h2", {}, "At the end of the run");
+    context.key = key;
+    context.marks = step && following ? [drawHistory(box)] : charts.map((chart) => {
+      const axis = run.axes[chart.axis], move = drawChart(box, chart, axis, { width, open: (k) => openPosition(chart, k) });
+      return ({ at }) => {
+        const bin = Math.floor((at[axis.name] - axis.start) / axis.stride);
+        move(bin >= 0 && bin < axis.labels.length ? bin : null);
+      };
+    });
+    const grid = add(box, "div", { class: "cards" });
+    for (const card of cards) drawCard(grid, card);
   }
-  const grid = add(box, "div", { class: "cards" });
-  for (const card of cards) drawCard(grid, card);
+  for (const mark of context.marks) mark(step);
+}
+
+function drawHistory(parent) {
+  const { indices, chart } = trail, axis = { name: "message", labels: indices.map((i) => String(i + 1)), stride: 1 };
+  add(parent, "h2", {}, "Through the run");
+  const move = drawChart(add(parent, "div", { id: "history" }), chart, axis, { width: room.side, height: 120, open: (k) => go({ at: indices[k] }) });
+  return () => move(Math.max(0, indices.findLastIndex((i) => i <= state.at)));
 }
 
 function showMessage(step) {
@@ -157,7 +167,7 @@ function showMessage(step) {
   // A block's own arrays are padded to one size, so each of its messages goes under its own labels.
   if (step.block) drawBeliefs(result, beliefs, "factor" in beliefs[0] ? "factor – variable" : "variable");
   else drawTables(result, run.messages[message]);
-  if (step.panels) drawPanels(add(result, "p"), step.panels);
+  if (step.panels) drawPanels(result, step.panels);
   // A first belief that the result itself shows needs no second table.
   const repeats = (belief) => !belief.before && (run.names[step.edge].startsWith("belief") || (belief.real && run.names[belief.cases].length > 1));
   if (!step.block && !beliefs.every(repeats)) {
@@ -166,5 +176,4 @@ function showMessage(step) {
   }
   drawOthers(page, step.block ? "Gives" : "Also gives", "gives", step.block ? step.gives : others);
   drawOthers(page, "Reads", "reads", step.reads);
-  drawContext(step);
 }

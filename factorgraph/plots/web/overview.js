@@ -74,7 +74,7 @@ function showOverview() {
     add(page, "h2", {}, `By ${axis.name}${axis.stride > 1 ? `, ${counted(axis.stride)} to a point` : ""}`);
     const box = add(page, "div", { class: "charts" }), fellows = [];
     some(box, run.charts.filter((chart) => chart.axis === key), FIRST_CHARTS, (chart) =>
-      drawChart(box, chart, axis, { fellows, open: (bin) => openPosition(chart, bin) }));
+      drawChart(box, chart, axis, { width: room.main, fellows, open: (bin) => openPosition(chart, bin) }));
   }
   if (!run.cards.length) return;
   add(page, "h2", {}, "At the end of the run");

@@ -12,7 +12,7 @@ from factorgraph.schedules.debugging import editing
 from factorgraph.schedules.debugging.diagnosis import KINDS, Diagnosis
 from factorgraph.schedules.debugging.page.graph import PageGraph
 from factorgraph.schedules.debugging.page.overview import Overview
-from factorgraph.schedules.debugging.page.readings import Readings
+from factorgraph.schedules.debugging.page.readings import RunData
 from factorgraph.schedules.debugging.page.records import Records
 from factorgraph.schedules.debugging.steps import Step
 from factorgraph.stepping.cursor import Cursor, Sent
@@ -45,7 +45,7 @@ def content(
     except FactorGraphError as error:
         errors.append({"kind": "error", "text": str(error), "step": None})
     findings, scores = ([], {}) if diagnosis is None else (list(diagnosis), diagnosis.scores)
-    readings = Readings.of_stream(cursor) if schedule is None else Readings.of(cursor.problem)
+    readings = RunData.of_stream(cursor) if schedule is None else RunData.of(cursor.problem)
     graph = PageGraph(cursor, readings)
     records = Records(graph, {each.address: each for each in findings})
     marks = [*(each.address for each in findings), *(x.sent.address for x in cursor.edits)]
@@ -79,7 +79,8 @@ def content(
         "evidence": graph.evidence(),
         "findings": listed,
         "clear": [KINDS[kind][0] for kind in scores if all(x.kind != kind for x in findings)],
-        "notes": overview.notes + [_partial(len(records.steps), bool(marks))] * (not whole),
+        "notes": [*dict.fromkeys(overview.notes)]
+        + [_partial(len(records.steps), bool(marks))] * (not whole),
         "here": records.index.get(latest.sent.address, 0) if latest else 0,
     }
 

@@ -1,7 +1,7 @@
 """The graph of a page: its picture, its readings, and where on it each message travels.
 
-A `Member` stands for all the steps of one variable or factor, so that a long chain needs only a
-window of time, which slides.
+A `GraphMember` stands for all the steps of one variable or factor, so that a long chain needs
+only a window of time, which slides.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from factorgraph.families import Link, listed
 from factorgraph.layout.wrapper import layers
 from factorgraph.plots import drawing
 from factorgraph.plots.diagram import MOST_SHAPES, Diagram, count_shapes
-from factorgraph.schedules.debugging.page.readings import Readings, text_of
+from factorgraph.schedules.debugging.page.readings import RunData, text_of
 from factorgraph.schedules.debugging.steps import Step
 from factorgraph.stepping.cursor import Cursor
 from factorgraph.stepping.sites import Site, stem
@@ -29,7 +29,7 @@ WHOLE_TIME, WHOLE_PLATES = 300, 2500
 WINDOW, MOST_CAPTIONS, MOST_READINGS = 5, 30, 8
 
 
-class Member(NamedTuple):
+class GraphMember(NamedTuple):
     """A variable or a factor at one place along the plates that are written out."""
 
     subject: Any
@@ -63,7 +63,7 @@ class _Tie(NamedTuple):
 class PageGraph:
     """The members of a run's graph, in `variables` and `factors`, and their picture."""
 
-    def __init__(self, cursor: Cursor, readings: Readings) -> None:
+    def __init__(self, cursor: Cursor, readings: RunData) -> None:
         self.problem, self.readings = cursor.problem, readings
         template, spans = self.problem.template, cursor.sites.spans
         stops = [span.stop for loop, span in spans.items() if loop.dim == TIME and span]
@@ -77,8 +77,8 @@ class PageGraph:
             self.note = (
                 f"The graph is not drawn: it has over {MOST_SHAPES:,} variables and factors."
             )
-        self.variables: list[Member] = []
-        self.factors: list[Member] = []
+        self.variables: list[GraphMember] = []
+        self.factors: list[GraphMember] = []
         self._numbers: dict[Any, int] = {}
         self.members: dict[Any, list[int]] = defaultdict(list)
         self._ties: dict[int, dict[_Tie, None]] = defaultdict(dict)
@@ -86,11 +86,11 @@ class PageGraph:
         self._known: dict[int, dict[str, str | None]] = defaultdict(dict)
         self._visited: set[tuple[int, str]] = set()
         self.beliefs: dict[int, dict[str, Any] | None] = {}
-        # Where most members of a plate are unknown, its gaps are no missing readings.
+        # Where most of a variable is unknown, its gaps are no missing readings.
         self.sparse = {
             name
             for name, (dims, values) in readings.items()
-            if dims and TIME not in dims and missing(values).mean() > 0.5
+            if dims and readings.is_inferred(self.problem, name) and missing(values).mean() > 0.5
         }
         self._survey()
         self._sources = self._trace(cursor.sites.all)
@@ -122,7 +122,9 @@ class PageGraph:
                 member, at = self.variables[other], time if when is None else when
                 values = self.readings.at(member.subject.name, {**place, **member.at, TIME: at})
                 text = None if values is None else text_of(member.subject, values)
-                name = member.name + f"[{at}]" * (TIME in member.subject.over and at != time)
+                name = member.name + f"[{at}]" * (
+                    TIME in member.subject.over and at != place.get(TIME)
+                )
                 if text is not None or (
                     values is not None and member.subject.name not in self.sparse
                 ):
@@ -130,12 +132,6 @@ class PageGraph:
         texts = list(found.values())
         more = len(texts) - MOST_READINGS
         return texts[:MOST_READINGS] + [f"and {more:,} more"] * (more > 0)
-
-    def has_reading(self, end: End) -> bool:
-        """Tell whether the variable at the end of an edge has any data."""
-        variable, at, _ = self.variables[end.variable]
-        values = self.readings.at(variable.name, {**at, TIME: end.time or 0})
-        return values is not None and not missing(values).all()
 
     def evidence(self) -> list[tuple[str, int]]:
         """Return the readings of the variables that no chart shows, each with its member."""
@@ -216,7 +212,7 @@ class PageGraph:
         for number, (subject, at, _) in enumerate(self.factors):
             if at:
                 name = f"{type(subject).__name__}({listed(joined[number])})"
-                self.factors[number] = Member(subject, at, name)
+                self.factors[number] = GraphMember(subject, at, name)
         for number in range(len(self.variables)):
             others = (x for tie in self._ties[number] if not tie.shift for x in read[tie.factor])
             self._near[number] = [number] if self._is_read(number) else [*dict.fromkeys(others)]
@@ -229,7 +225,7 @@ class PageGraph:
             where = ", ".join(str(self.problem.axes.name(dim, i)) for dim, i in at.items())
             self._numbers[key, *sorted(at.items())] = len(members)
             self.members[key].append(len(members))
-            members.append(Member(subject, at, f"{subject}[{where}]" if at else str(subject)))
+            members.append(GraphMember(subject, at, f"{subject}[{where}]" if at else str(subject)))
         return self._numbers[key, *sorted(at.items())]
 
     def _matching(self, name: str, place: Mapping[str, int]) -> list[int]:
@@ -261,6 +257,9 @@ class PageGraph:
             return later, kind == "backward"
         sources = self._sources[site]
         fed = [x for x in ties if str(self.factors[x.factor].subject) in sources]
+        if not fed and not site.loops:  # it takes its factors' numbers unnamed, all at once
+            return list(ties), True
+        fed = fed or later * site.backward
         now, later = [x for x in fed if not x.shift], [x for x in fed if x in later]
         if not site.backward or kind == "belief":
             return now + later * site.backward, True

@@ -109,7 +109,8 @@ class History:
         if not (single and self._unbroken and message.family.route(message.value)):
             return []
         end, (variable, at, _) = ends[0], self._graph.variables[ends[0].variable]
-        if set(variable.over) - {TIME, *at} or self._graph.has_reading(end):
+        read = self._graph.readings.has(variable.name, {**at, TIME: end.time or 0})
+        if read or set(variable.over) - {TIME, *at}:
             return []
         heard = self._heard[end.variable, end.time, place]
         heard[end] = parts

@@ -1,22 +1,23 @@
 """The whole of a run in a few charts and tables: readings, beliefs, scores and plans."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from factorgraph.data.problem import missing
 from factorgraph.errors import FactorGraphError
 from factorgraph.labels import Axis
 from factorgraph.plots import summaries
 from factorgraph.plots.parts import cases, component, parts_of
 from factorgraph.plots.tables import written
 from factorgraph.results.beliefs import Belief
+from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.debugging.diagnosis import KINDS, Finding
-from factorgraph.schedules.debugging.page.readings import Readings
+from factorgraph.schedules.debugging.page.readings import RunData
 from factorgraph.schedules.debugging.page.records import Records
 from factorgraph.stepping.cursor import Cursor
 from factorgraph.variables import TIME, Variable
@@ -45,7 +46,7 @@ class Overview:
         self,
         cursor: Cursor,
         schedule: Any,
-        readings: Readings,
+        readings: RunData,
         records: Records,
         findings: Sequence[Finding],
     ) -> None:
@@ -67,15 +68,20 @@ class Overview:
                 energy = result.free_energy
                 self._lines("Free energy", energy, energy.dims[-1], edge="free energy")
         self._scores(scores, ("surprising",))
+        graph = self._records.graph
         for name, (dims, values) in self._readings.items():
-            if dims and name not in self._records.graph.sparse:
-                self._observed(variables[name], dims, values)
+            listed = len(graph.members[name]) > 1 or missing(values).all()  # as evidence, if any
+            if dims and not (name in graph.sparse and listed):
+                word = "input" if variables[name].kind == "input" else "readings"
+                self._values(variables[name], word, dims, values, observed=True)
         if isinstance(result, Posterior):
             self._facts = summaries.of_posterior(result)
             for name in result:
-                if name not in self._readings or name in self._records.graph.sparse:
+                if name not in self._readings or self._readings.is_inferred(self._problem, name):
                     self._belief(variables[name], result[name])
-        elif result is not None:
+        elif isinstance(result, Explanation):
+            self._explanation(result)
+        elif hasattr(result, "task"):
             self._facts = summaries.of_plan(result)
             self._plan(result)
         self._scores(scores, ("collapse", "flat"))
@@ -114,24 +120,36 @@ class Overview:
                 TITLES[kind], dim, len(worst), worst[peaks], finding=kind, peaks=peaks, **how
             )
 
-    def _observed(self, variable: Variable, dims: Sequence[str], values: np.ndarray) -> None:
-        word = "input" if variable.kind == "input" else "readings"
-        about = {"variable": variable.name, "observed": True}
+    def _values(
+        self, variable: Variable, word: str, dims: Sequence[str], values: np.ndarray, **about: Any
+    ) -> None:
+        """Chart a variable's numbers or state codes, which may have gaps."""
+        discrete = variable.kind == "discrete"
         for dim, at, where, (rows,) in self._members(variable, dims, values):
-            if variable.kind == "discrete" and variable.size <= MOST_SERIES:
-                shares = np.where(
-                    rows[:, None] < 0, np.nan, rows[:, None] == np.arange(variable.size)
-                )
-                self._shares(
-                    f"{variable.name}{where}, {word}", variable, dim, shares, at=at, **about
-                )
+            about |= {"variable": variable.name, "at": at}
+            rows = np.where(rows < 0, np.nan, rows)[:, None] if discrete else rows
+            gaps = np.isnan(rows).sum(0)
+            for name, own, count in zip(_components(variable), rows.T, gaps, strict=False):
+                title, about["note"] = f"{name}{where}, {word}", f"{count:,} missing" * bool(count)
+                if discrete and variable.size <= MOST_SERIES:
+                    shares = np.where(np.isnan(rows), np.nan, rows == np.arange(variable.size))
+                    self._shares(title, variable, dim, shares, **about)
+                else:
+                    self._dots(title, dim, own, **about)
+
+    def _explanation(self, best: Explanation) -> None:
+        self._facts = [("Log weight", written(np.sum(best.log_weight).item(), 7))]
+        for name in (name for name in best if not self._problem.settled(name)):
+            variable, array = self._problem.template.variables[name], best[name]
+            dims, values = [str(dim) for dim in array.dims if dim != name], array.values
+            if not dims:
+                parts = parts_of(array.to_dataset(name="most probable"))
+                self.cards.append({"title": name, "tables": self._records.tables(parts)})
                 continue
             if variable.kind == "discrete":
-                rows = np.where(rows < 0, np.nan, rows)[:, None]
-            for name, own in zip(_components(variable), rows.T, strict=False):
-                gaps = int(np.isnan(own).sum())
-                note = f"{gaps:,} missing" * bool(gaps)
-                self._dots(f"{name}{where}, {word}", dim, own, at=at, note=note, **about)
+                codes = {state: k for k, state in enumerate(variable.labels)}
+                values = np.vectorize(codes.get)(values)
+            self._values(variable, "most probable", dims, values)
 
     def _belief(self, variable: Variable, belief: Belief) -> None:
         found, dims = belief.marginals(), belief.dims
@@ -189,7 +207,8 @@ class Overview:
             names.remove("offset")  # it is round-off
         for name in names:
             with contextlib.suppress(FactorGraphError):
-                title = "cost to go, where the real state is zero" if name == "value" else name
+                where = ", where the real state is zero" * bool(plan.task.stage.n)
+                title = f"cost to go{where}" if name == "value" else name
                 self._lines(title, getattr(plan, name), TIME, edge="cost to go")
         with contextlib.suppress(FactorGraphError, AttributeError):
             choice = plan.choice
@@ -245,12 +264,19 @@ class Overview:
         """Yield the series of a few members, those with findings first, and note any left out."""
         dim = _along(dims)
         sizes = {d: n for d, n in zip(dims, arrays[0].shape, strict=False) if d != dim}
-        noted = (tuple(x.position.get(d, 0) for d in sizes) for x in self._findings)
-        first = itertools.islice(np.ndindex(*sizes.values()), MOST_MEMBERS)
+        noted = [x.position for x in self._findings if x.position.keys() >= sizes.keys()]
+        # The members that stray farthest from their own mean come next.
+        series = np.moveaxis(arrays[0], dims.index(dim), 0).astype(float)
+        series = series.reshape(len(series), math.prod(sizes.values()), -1)
+        strays = np.zeros(series.shape[1])
+        if series.shape[1] > MOST_MEMBERS:
+            gaps = np.nan_to_num(abs(series - _averaged(series, len(series))))
+            strays = gaps.max((0, 2))
+        farthest = np.argsort(-strays, kind="stable")[:MOST_MEMBERS]
+        ranked = [tuple(place[d] for d in sizes) for place in noted]
+        ranked += [tuple(map(int, np.unravel_index(k, [*sizes.values()]))) for k in farthest]
         width = 1 if variable.kind == "discrete" else variable.size
-        chosen = list(dict.fromkeys([*noted, *first]))[
-            : max(1, min(MOST_MEMBERS, MOST_CHARTS // width))
-        ]
+        chosen = [*dict.fromkeys(ranked)][: max(1, min(MOST_MEMBERS, MOST_CHARTS // width))]
         count = math.prod(sizes.values())
         if len(chosen) < count or width > MOST_CHARTS:
             shown = len(chosen) * min(width, MOST_CHARTS)
@@ -276,7 +302,7 @@ def _on_node(variable: Variable, values: np.ndarray, variance: Any = None) -> di
 
 def _components(variable: Variable) -> list[str]:
     if variable.kind == "discrete":
-        return [f"the number of the state of {variable.name}"]
+        return [variable.name + " (state number)" * (variable.size > MOST_SERIES)]
     axis = Axis(variable.name, tuple(map(str, variable.labels)))
     return [component(axis, k) for k in range(min(variable.size, MOST_CHARTS))]
 
@@ -289,11 +315,12 @@ def _stride(size: int) -> int:
     return -(-size // MOST_POINTS)
 
 
-def _binned(combine: np.ufunc, values: np.ndarray) -> np.ndarray:
-    return combine.reduceat(values, np.arange(0, len(values), _stride(len(values))))
+def _binned(combine: np.ufunc, values: np.ndarray, stride: int | None = None) -> np.ndarray:
+    return combine.reduceat(values, np.arange(0, len(values), stride or _stride(len(values))))
 
 
-def _averaged(values: np.ndarray) -> np.ndarray:
+def _averaged(values: np.ndarray, stride: int | None = None) -> np.ndarray:
     known = ~np.isnan(values)
+    total, count = (_binned(np.add, x, stride) for x in (np.where(known, values, 0), 1.0 * known))
     with np.errstate(invalid="ignore"):
-        return _binned(np.add, np.where(known, values, 0.0)) / _binned(np.add, known.astype(float))
+        return total / count

@@ -23,13 +23,13 @@ class Data(NamedTuple):
     values: np.ndarray
 
 
-class Readings(dict[str, Data]):
+class RunData(dict[str, Data]):
     """The data by variable name. Their time begins at `start`."""
 
     start = 0
 
     @classmethod
-    def of(cls, problem: Problem) -> "Readings":
+    def of(cls, problem: Problem) -> "RunData":
         """Return a problem's."""
         variables = problem.template.variables
         return cls(
@@ -38,7 +38,7 @@ class Readings(dict[str, Data]):
         )
 
     @classmethod
-    def of_stream(cls, cursor: Cursor) -> "Readings":
+    def of_stream(cls, cursor: Cursor) -> "RunData":
         """Return those that a stream's update reads, since a stream keeps no series."""
         twin, found, variables = copy.copy(cursor), cls(), cursor.problem.template.variables
         twin.replay(())
@@ -58,6 +58,17 @@ class Readings(dict[str, Data]):
             if all(np.min(i) >= 0 for i in index):
                 found[name].values[tuple(index)] = read.value
         return found
+
+    def is_inferred(self, problem: Problem, name: str) -> bool:
+        """Tell whether a variable's gaps are unknowns of interest, and no mere missing readings."""
+        dims, values = self[name]
+        shared = TIME not in dims or len(problem.template.refs[name]) > 1
+        return shared and bool(missing(values).any())
+
+    def has(self, name: str, place: Mapping[str, int]) -> bool:
+        """Tell whether anything was read of a variable at a place."""
+        values = self.at(name, place)
+        return values is not None and not missing(values).all()
 
     def at(self, name: str, place: Mapping[str, int]) -> np.ndarray | None:
         """Return a variable's data at a place, whole along any other dimension; None if unknown."""

@@ -133,7 +133,8 @@ class Records:
             )
         axes = [axis for part in parts.values() for axis in part.axes]
         texts = [text for axis in axes for text in (axis.name, *axis.labels[:64])]
-        names = [text.partition("[")[0] for text in texts if text.partition("[")[0] in variables]
+        stems = (text.partition("[")[0].removesuffix(".next") for text in texts)
+        names = [name for name in stems if name in variables]
         if not names:
             inside = (read.edge.name.partition("(")[2][:-1] for read in step.sent.reads)
             names = [name for text in inside for name in text.split(", ") if name in variables]

@@ -1,5 +1,7 @@
 """The calls that run a schedule on a graph."""
 
+import copy
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -53,17 +55,20 @@ def infer(
     if chunked(graph, data):
         from factorgraph.schedules.distributed.posterior import ChunkedPosterior
 
-        return ChunkedPosterior(Chunks(graph, data, schedule, sizes, parameters, compiled))
+        options = schedule, copy.copy(sizes), copy.deepcopy(parameters), compiled
+        lazy = ChunkedPosterior(Chunks(graph, data, *options))
+        lazy.differentiate = functools.partial(_gradient, chunks=(copy.copy(data), *options))
+        return lazy
     problem = Problem.read(graph, data, sizes, parameters, compiled=compiled)
     found = routing.posterior(problem, schedule)
     found.differentiate = _gradient
     return found
 
 
-def _gradient(posterior: Posterior) -> Mapping[str, Any]:
-    from factorgraph.schedules.fitting.gradient import gradient
+def _gradient(posterior: Posterior, chunks: tuple[Any, ...] = ()) -> Mapping[str, Any]:
+    from factorgraph.schedules.fitting.gradient import chunked_gradient, gradient
 
-    return gradient(posterior)
+    return chunked_gradient(posterior, *chunks) if chunks else gradient(posterior)
 
 
 def bind(

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.errors import GraphError, UnknownNameError
-from factorgraph.expressions import Coefficient, Parameter, ParameterTape
+from factorgraph.errors import DataError, GraphError, UnknownNameError
+from factorgraph.expressions import Coefficient, Parameter, ParameterTape, Varying
 from factorgraph.indexes.matching import Labelled, relabelled
 from factorgraph.learning.surrogates import CONSTANT
+from factorgraph.messages.linear import evaluate
 from factorgraph.variables import Ref
 
 Numbers = Mapping[Coefficient, np.ndarray]
@@ -64,6 +65,8 @@ class Vector:
             for name, port in factor.ports.items()
             if port is which
         ]
+        ports = ((factor, *each) for factor in factors for each in factor.ports.items())
+        self._varying = [each for each in ports if isinstance(each[2], Varying)]
 
     def arrays(self, w: np.ndarray) -> dict[Coefficient, np.ndarray]:
         """Return `Problem.numbers` at an extended vector, unchecked."""
@@ -83,10 +86,23 @@ class Vector:
         return found
 
     def allows(self, theta: np.ndarray) -> bool:
-        """Tell whether every coefficient is defined at a vector, and its factor takes it."""
+        """Tell whether every coefficient is defined at a vector, and its factor takes it.
+
+        One that is computed from inputs is tried at their largest row.
+        """
+
+        def example(atom: Any) -> np.ndarray:
+            if isinstance(atom, Coefficient):
+                return numbers.get(atom, atom.values.array).reshape(-1, *atom.shape)[-1]
+            rows = self._problem.values.get(atom.variable.name, np.ones(atom.variable.size))
+            rows = rows.reshape(-1, atom.variable.size)
+            return rows[np.argmax(abs(rows).sum(-1))]
+
         try:
-            self.numbers(self.extended(theta))
-        except GraphError:
+            numbers = self.numbers(self.extended(theta))
+            for factor, name, port in self._varying:
+                factor.clean(name, evaluate(port, [*map(example, port.atoms())], factor))
+        except (GraphError, DataError):
             return False
         return True
 
@@ -134,7 +150,8 @@ class Vector:
         Their factors say so by refusing other values. Those with entries that are `known` are left.
         """
         checked = self.indirect.copy()
-        for which, _ in self._whole:
+        operands = (x for *_, port in self._varying for x in port.atoms() if x in self.positions)
+        for which in (*(which for which, _ in self._whole), *operands):
             at = self.positions[which]
             checked[at[(at >= 0) & (at < len(theta))]] = True
         for at in self.places.values():
@@ -147,7 +164,7 @@ class Vector:
                     yield "symmetric", at
                     continue
             shares = value.min() >= 0 and (abs(value.sum(-1) - 1) < 1e-6).all()
-            if shares and not self.allows(_with(theta, at, 0.999 * value)):
+            if shares and not self.allows(_with(theta, at, 0.999 * value)) and self.allows(theta):
                 yield "shares", at
 
     def values(self, theta: np.ndarray) -> dict[str, Any]:

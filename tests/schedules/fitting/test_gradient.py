@@ -11,7 +11,7 @@ from scipy.special import gammaln
 
 import factorgraph as fg
 from factorgraph import Parameter, schedules
-from factorgraph.nodes import Categorical, Node, Nonlinear, Normal
+from factorgraph.nodes import Categorical, Dirichlet, Node, Nonlinear, Normal
 from factorgraph.schedules.fitting.differences import Differences
 
 RNG = np.random.default_rng(0)
@@ -167,3 +167,19 @@ def test_it_is_labelled_as_the_parameter_is_and_empty_without_one():
     pd.testing.assert_series_equal(post.gradient["m"], pd.Series({"b": 3.0, "a": 1.0}))
     g = fg.Graph()
     assert not fg.infer(g.add(Normal(g.real("y", 1), 0.0, cov=1.0))).gradient
+
+
+def test_chunks_add_up():
+    pytest.importorskip("dask")
+    y = xr.DataArray(Y.T, dims=("run", "time"))
+    found, whole = (fg.infer(ARMA, {"y": x}, compiled=False).gradient for x in (y.chunk(run=1), y))
+    np.testing.assert_allclose([*found.values()], [*whole.values()])
+
+
+def test_a_hyperparameter_of_a_bayesian_graph():
+    g = fg.Graph()
+    p = g.random("p")
+    g.add(Dirichlet(p, Parameter("alpha", [2.0, 3.0])), Categorical(g.discrete("s", 2, "n"), p))
+    found = fg.infer(g, {"s": [0, 0, 1]}, compiled=False).gradient["alpha"]
+    expected = np.array([1 / 2 + 1 / 3, 1 / 3]) - (1 / 5 + 1 / 6 + 1 / 7)
+    np.testing.assert_allclose(found, expected, 1e-4)

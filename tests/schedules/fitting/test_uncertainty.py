@@ -134,3 +134,12 @@ def test_errors_are_saved_and_pickled_and_a_fit_without_them_says_so(tmp_path):
     old = fg.Fit.from_saved({k: x for k, x in fit.to_saved().items() if k != "uncertainty"})
     with pytest.raises(fg.FactorGraphError, match="saved without"):
         old.summary()
+
+
+def test_a_covariance_that_inputs_scale_stays_symmetric_and_counts_its_triangle():
+    g = fg.Graph()
+    cov = Parameter("V", np.eye(2)) * g.input("dt", 1, "n")
+    g.add(Normal(g.real("y", 2, "n"), 0.0, cov=cov))
+    fit = fg.fit(g, {"y": Y[:8], "dt": np.full(8, 2.0)}, compiled=False)
+    np.testing.assert_allclose(fit["V"], Y[:8].T @ Y[:8] / 16, 1e-3)
+    assert (fit.n_parameters, fit.unidentified) == (3, ())

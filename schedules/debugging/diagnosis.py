@@ -264,6 +264,8 @@ def _surprising(step: Step, score: float) -> str:
         misses = misses.reshape(-1, misses.shape[-1])
         name = message["reading"].values[misses[misses.max(1).argmin()].argmax()]
         reading = name if isinstance(name, str) else reading
+        if f"{reading.removesuffix('[0]')}[1]" not in message["reading"].values.tolist():
+            reading = reading.removesuffix("[0]")  # an only component, which would read as a time
     elif stem(step.edge) == "belief":
         reading = step.receiver
     elif isinstance(source, Factor) and source.defines:

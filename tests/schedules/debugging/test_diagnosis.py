@@ -31,7 +31,7 @@ def test_the_worst_reading_comes_first_with_its_own_innovation(compiled):
     mean, cov = (x[-1] for x in smoother([*y[:7], np.nan]))
     assert_allclose(found[1].score, abs(y[7] - mean[0]) / np.sqrt((C @ cov @ C.T).item() + R))
     assert "2020-01-08" in found[1].text
-    assert "y[0]" in found[1].text
+    assert ", y is " in found[1].text
     assert found.scores["surprising"].idxmax() == days[29]
     assert run.done
     assert run.goto(found[1]).title == found[1].title == run.last.title

@@ -33,7 +33,7 @@ class Triangle(NamedTuple):
     spent: Array
 
 
-class _Progress(NamedTuple):
+class _Eliminated(NamedTuple):
     """A `Triangle` in the making."""
 
     rows: Array
@@ -82,7 +82,7 @@ def triangularise(
 
         return cond(~(flat & ~spent).any(), lambda: first, flat_first) if mixed else first
 
-    def eliminate(turn: Array, state: _Progress) -> tuple[_Progress, Array]:
+    def eliminate(turn: Array, state: _Eliminated) -> tuple[_Eliminated, Array]:
         rows, extent, j = state.rows, state.extent, state.column
         at, here = (columns == j[..., None]) & (columns < n), np.arange(n) == j[..., None]
         raw, terms = (pick(x, np.minimum(j, n - 1)[..., None], -1) for x in (rows, extent))
@@ -131,14 +131,14 @@ def triangularise(
         rows = kept * tidy(reflected, extent)
         turns, flat_pivot = np.where(here, turn, state.turns), state.flat | (here & loose)
         following = upcoming(rows, extent, spent)
-        return _Progress(rows, extent, spent, turns, flat_pivot, doubtful, following), new
+        return _Eliminated(rows, extent, spent, turns, flat_pivot, doubtful, following), new
 
     rows, extent = (np.broadcast_to(x, (*lead, k, m)) for x in (tidy(rows, extent), extent))
     spent, none = np.zeros((*lead, k), bool), np.zeros((*lead, n), bool)
     if not (k and n):
         return Triangle(np.zeros((*lead, n, m)), none, rows, np.zeros(lead, bool), spent)
     first = upcoming(rows, extent, spent)
-    start = _Progress(
+    start = _Eliminated(
         rows, extent, spent, np.full((*lead, n), -1), none, np.zeros(lead, bool), first
     )
     end, made = scan(n, eliminate, start, lambda state: (state.column == n).all())

@@ -190,6 +190,9 @@ class Flags:
     linear: bool = False
     #: Whether the noise of `forward` ignores the real parents, so particles share a covariance.
     additive: bool = False
+    #: Whether it stands for dynamics in continuous time, so that data are merged by their times.
+    #: A step that inputs set is its port ``dt``.
+    continuous: bool = False
     #: The affine port that the child equals, up to noise. Terms may move from one to the other.
     mean_port: str | None = None
     #: Where the child has angles: an array of the period of each component, or zero.

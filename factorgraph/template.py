@@ -16,7 +16,7 @@ from factorgraph.errors import GraphError, ScheduleError, UnknownNameError
 from factorgraph.expressions import Affine, Coefficient, Parameter
 from factorgraph.factor import Factor, pin, written_out
 from factorgraph.indexes.matching import Along, Labelled
-from factorgraph.variables import TIME, Ref, Variable
+from factorgraph.variables import GAP, TIME, Ref, Variable
 
 Bound = TypeVar("Bound")
 #: How many bound schedules a graph keeps.
@@ -50,12 +50,43 @@ class Template:
     _lock: Any = field(default_factory=threading.RLock, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.all_factors, self.pin = pin(written_out(self.all_factors))
+        self.all_factors, self.pin = pin(written_out(self._with_gaps()))
+
+    def _with_gaps(self) -> Sequence[Factor]:
+        """Declare the input of the gaps between times if it is read, and return the factors."""
+        refs = (ref for factor in self.all_factors if factor.continuous for ref in factor.refs)
+        read = {ref.variable for ref in refs if ref.variable.name == GAP}
+        if not read:
+            return self.all_factors
+        self.variables = {**self.variables, GAP: (own := self.variables.get(GAP) or read.pop())}
+        others = read - {own}  # as when a graph from a file gains another SDE
+        return [
+            f.substituted(lambda x: own if x in others else x) if others & {*f.refs} else f
+            for f in self.all_factors
+        ]
 
     @functools.cached_property
     def period(self) -> Any:
         """The step, if it is a span of time; otherwise None."""
         return None if self.step == ROW or TIME not in self.dims else self.step
+
+    @functools.cached_property
+    def continuous(self) -> list[Factor]:
+        """The factors whose dynamics are in continuous time."""
+        return [factor for factor in self.all_factors if factor.continuous]
+
+    @functools.cached_property
+    def clocked(self) -> bool:
+        """Whether some of those take their steps from the time labels."""
+        return GAP in self.variables
+
+    @functools.cached_property
+    def held(self) -> frozenset[str]:
+        """In continuous time: the inputs that keep their value until they are given another."""
+        spans = (port for f in self.continuous for name, port in f.ports.items() if name == "dt")
+        timers = {x.variable for port in spans for x in port.atoms() if isinstance(x, Ref)}
+        inputs = (v for v in self.variables.values() if v.kind == "input" and TIME in v.over)
+        return frozenset(v.name for v in inputs if self.continuous and v not in timers)
 
     @functools.cached_property
     def dynamics(self) -> list[Factor]:

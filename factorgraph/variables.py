@@ -14,6 +14,8 @@ from factorgraph.indexes.matching import Along, Labelled, counts, is_pandas
 
 #: The dimension that counts variational passes over the data.
 SWEEP = "sweep"
+#: The input that holds the time since the step before. It is worked out from the labels.
+GAP = "time gap"
 #: The axis of an index that came as a Series, which runs where a plain array would.
 UNNAMED = "index of a Series"
 Kind = Literal["discrete", "real", "input", "random"]

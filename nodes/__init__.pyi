@@ -23,6 +23,7 @@ from .nonlinear import Nonlinear as Nonlinear
 from .normal import Normal as Normal
 from .parity import Parity as Parity
 from .probit import Probit as Probit
+from .sde import SDE as SDE
 from .stationary import Stationary as Stationary
 from .sticky import Sticky as Sticky
 from .student_t import StudentT as StudentT

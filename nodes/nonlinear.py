@@ -116,7 +116,7 @@ class Nonlinear(Factor):
         applied, x = self._applied(arguments)
         noise = square(cov, len(self.ports["cov"].shape), self.size)
         if not x.size:
-            vector = applied.value(applied.centre) + Gaussian.noise(noise)
+            vector = self._certain(applied, noise)
         else:
             line = line or self.linearised(out, cov, **arguments)
             vector = line.along(x) + Gaussian.noise(noise + line.error)
@@ -136,10 +136,11 @@ class Nonlinear(Factor):
     def tangent(self, cov: Array, **arguments: Any) -> Gaussian:
         """The function to first order about the arguments' means, plus noise."""
         applied, x = self._applied(arguments)
-        noise = Gaussian.noise(square(cov, len(self.ports["cov"].shape), self.size))
+        noise = square(cov, len(self.ports["cov"].shape), self.size)
         if not x.roots:
-            return applied.value(applied.centre) + noise
-        return self._tangent(applied, x.mean, None).along(x) + noise
+            return self._certain(applied, noise)
+        line = self._tangent(applied, x.mean, None)
+        return line.along(x) + Gaussian.noise(noise + line.error)
 
     def log_density(self, out: Array, cov: Array, **arguments: Array) -> Array:
         """``log N(out; function(*arguments), cov)``, by the short way round for angles."""
@@ -160,6 +161,9 @@ class Nonlinear(Factor):
         beliefs = {name: x for name, x in arguments.items() if isinstance(x, Gaussian)}
         applied = Applied(self, self.size, arguments, list(beliefs))
         return applied, stack(list(beliefs.values()))
+
+    def _certain(self, applied: Applied, noise: Array) -> Gaussian:
+        return applied.value(applied.centre) + Gaussian.noise(noise)
 
     def _tangent(self, applied: Applied, at: Array, spread: Array) -> Linearisation:
         value, slope = applied.jacobian(at, spread, lambda gaps: wrapped(gaps, self.periods))

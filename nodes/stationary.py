@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from factorgraph.errors import GraphError
-from factorgraph.expressions import Coefficient, Term, select
+from factorgraph.expressions import Coefficient, select
 from factorgraph.expressions import stationarity as settled
 from factorgraph.expressions.arithmetic import applied
+from factorgraph.expressions.matrices import include, is_zero, product, square_matrix, term_matrix
 from factorgraph.factor import Factor
 from factorgraph.nodes.categorical import Categorical
 from factorgraph.nodes.normal import Normal
+from factorgraph.nodes.sde import LinearSDE
 from factorgraph.variables import TIME, Ref, Variable
 
 #: The most joint states that the first steps of discrete chains may have.
@@ -35,9 +37,9 @@ class Stationary(Factor):
     Parameters
     ----------
     variables
-        Variables over time: real ones that a `Normal` defines, or discrete ones that a
-        `Categorical` does. Whatever chains those factors read are started with them. Inputs count
-        as held at their first values.
+        Variables over time: real ones that a `Normal` or an affine `SDE` defines, or discrete ones
+        that a `Categorical` does. Whatever chains those factors read are started with them. Inputs
+        count as held at their first values.
 
     Examples
     --------
@@ -102,7 +104,11 @@ def _dynamics(first: Variable, factors: Sequence[Factor]) -> dict[Variable, Fact
                 f"the stationary distribution of {variable} needs one {kind.__name__} that defines "
                 f"the whole of it at each step, and there is {own or 'none'}."
             )
-        found[variable] = factor = own[0]
+        factor = own[0]
+        if isinstance(factor, LinearSDE) and variable is first:
+            alone = all(ref.variable is first for ref in factor.refs if _moves(ref))
+            factor = factor.at_even_steps() if alone else factor
+        found[variable] = factor
         changing = [
             *factor.varying,
             *(x for x in factor.refs if x.picks or x.step or x.variable.kind == "random"),
@@ -204,14 +210,14 @@ def _real_start(group: dict[Variable, Factor]) -> list[Factor]:
         B = _blocks([{(u, -k): M for (u, k), M in row.items() if k} for row in rows], early, past)
         F, W, offsets = _transition(group, equations, past)
         cov = applied(settled.mapped_covariance, B, applied(settled.stationary_covariance, F, W))
-        noise = [{key: _square(Q, key[0].size)} for key, Q in zip(early, covs, strict=True)]
-        if not all(map(_is_zero, covs)):
+        noise = [{key: square_matrix(Q, key[0].size)} for key, Q in zip(early, covs, strict=True)]
+        if not all(map(is_zero, covs)):
             cov = applied(np.add, cov, _blocks(noise, early, early))
         rows = [{key: M for key, M in row.items() if (key[1] or 0) >= 0} for row in rows]
         for key, c in offsets.items():
-            mean = _times(B, applied(settled.stationary_mean, F, c))
+            mean = product(B, applied(settled.stationary_mean, F, c))
             for row, part in zip(rows, _spans(early), strict=True):
-                _include(row, key, mean[part])
+                include(row, key, mean[part])
         rows, covs = _regressed(rows, cov, early, group) if len(early) > 1 else (rows, [cov])
     return [
         Normal(v.at(time=t), sum(_term(key, M) for key, M in row.items()), cov)
@@ -224,35 +230,18 @@ def _equation(variable: Variable, factor: Factor) -> Row:
     row: Row = {}
     _, *moved = factor.ports["out"].terms
     for sign, terms in ((1.0, factor.ports["mean"].terms), (-1.0, moved)):
-        for term in (term for term in terms if not _is_zero(term.source)):
-            ref, M = term.source, _matrix(term, variable.size)
+        for term in (term for term in terms if not is_zero(term.source)):
+            ref, M = term.source, term_matrix(term, variable.size)
             key = ONE if ref.is_array else (ref.variable, ref.delay if TIME in ref.free else None)
-            _include(row, key, M if sign > 0 else applied(np.negative, M))
+            include(row, key, M if sign > 0 else applied(np.negative, M))
     return row
-
-
-def _matrix(term: Term, size: int) -> Any:
-    """Return the matrix that takes a term's variable, or the number one, to its value."""
-    operations, source = term
-    n = (*source.shape, 1)[0] if source.is_array else source.variable.size
-    M = source.reshape(n, 1) if source.is_array else np.eye(n)
-    for kind, by in operations:
-        if kind == "[]":
-            M, n = M[list(by)], len(by)
-        elif kind == "*" or not by.shape:
-            M, n = applied(np.multiply, by[:, None] if by.shape else by, M), max((n, *by.shape))
-        else:
-            rows, columns = (1, *(by.shape[::-1] if kind == "right @" else by.shape))[-2:]
-            A = by[None] if len(by.shape) == 1 else by.T if kind == "right @" else by
-            M, n = _times(A, M if n == columns else M[[0] * columns]), rows
-    return M if n == size else M[[0] * size]
 
 
 def _shifted(equation: Row, t: int, group: Iterable[Variable]) -> Row:
     """Return an equation at step t, by the steps that it reads. Earlier inputs are the first."""
     row: Row = {}
     for (v, k), M in equation.items():
-        _include(row, (v, None if k is None or (k >= t and v not in group) else t - k), M)
+        include(row, (v, None if k is None or (k >= t and v not in group) else t - k), M)
     return row
 
 
@@ -262,20 +251,20 @@ def _transition(
     """Return F, W and the offset for each held column."""
     solved: dict[Variable, Row] = {}
     for v, equation in equations.items():
-        solved[v] = row = {} if _is_zero(group[v].ports["cov"]) else {(v, 0): np.eye(v.size)}
+        solved[v] = row = {} if is_zero(group[v].ports["cov"]) else {(v, 0): np.eye(v.size)}
         for (u, k), M in equation.items():
             if u in group and not k:
                 for key, inner in solved[u].items():
-                    _include(row, key, _times(M, inner))
+                    include(row, key, product(M, inner))
             else:
-                _include(row, (u, k if u in group else None), M)
+                include(row, (u, k if u in group else None), M)
     rows = [solved[v] if k == 1 else {(v, k - 1): np.eye(v.size)} for v, k in past]
     total: Row = {}
     columns = dict.fromkeys(key for row in rows for key in row)
     for v in (v for v in group if (v, 0) in columns):
         H, Q = _blocks(rows, past, [(v, 0)]), group[v].ports["cov"]
-        scaled = _times(H, Q) if len(Q.shape) == 2 else applied(np.multiply, H, Q)
-        _include(total, ONE, _times(scaled, H.T))
+        scaled = product(H, Q) if len(Q.shape) == 2 else applied(np.multiply, H, Q)
+        include(total, ONE, product(scaled, H.T))
     offsets = {key: _blocks(rows, past, [key]) for key in columns if key[1] is None}
     return _blocks(rows, past, past), total.get(ONE, _blocks([{}] * len(past), past, past)), offsets
 
@@ -289,7 +278,7 @@ def _regressed(
     own = _blocks([{key: np.eye(key[0].size)} for key in early], early, columns)
     blocks = np.repeat(np.arange(len(early), dtype=float), [v.size for v, _ in early])
     both = applied(settled.regressions, cov, blocks)
-    means = applied(np.add, K, _times(both[0], applied(np.subtract, own, K)))
+    means = applied(np.add, K, product(both[0], applied(np.subtract, own, K)))
     spans, found, read = dict(zip(columns, _spans(columns), strict=True)), [], Row()
     for key, row in zip(early, rows, strict=True):
         read |= row
@@ -303,28 +292,6 @@ def _term(key: Any, M: Any) -> Any:
     if variable is None:
         return Coefficient(M)[:, 0] if isinstance(M, np.ndarray) else M[:, 0]
     return M @ (variable.at(time=t or 0) if TIME in variable.over else variable)
-
-
-def _is_zero(which: Any) -> bool:
-    fixed = isinstance(which, Coefficient) and not (which.parameters or which.functions)
-    return fixed and not which.values.array.any()
-
-
-def _square(cov: Any, n: int) -> Any:
-    if not cov.shape:
-        return np.diag(np.broadcast_to(cov, n))
-    return cov if len(cov.shape) == 2 else np.diag(cov)
-
-
-def _include(row: Row, key: Any, M: Any) -> None:
-    row[key] = applied(np.add, row[key], M) if key in row else M
-
-
-def _times(left: Any, right: Any) -> Any:
-    for one, other in ((left, right), (right, left)):
-        if isinstance(one, np.ndarray) and np.array_equal(one, np.eye(len(one))):
-            return other
-    return applied(np.matmul, left, right)
 
 
 def _size(key: Any) -> int:

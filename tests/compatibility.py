@@ -201,6 +201,19 @@ def stationary(g, y, x, s):
     return nodes.Normal(y, x + z[0] + z[1], cov=0.5)
 
 
+def diffusing(drift):
+    """As `stationary`, with one chain in continuous time."""
+
+    def node(g, y, x, s):
+        z, w = g.real("z", 1, over="time"), g.real("w", 1, over="time")
+        g.add(nodes.Normal(z.first, 0.0, 0.25), nodes.Normal(w.first, 0.0, 0.25))
+        g.add(nodes.SDE(z, *drift(z), dt=-np.log(0.6), diffusion=0.5))
+        g.add(nodes.Normal(w, -0.6 * w.prev, cov=0.16))
+        return nodes.Normal(y, x + z + w, cov=0.5)
+
+    return Chain(node, lambda y, x, s: stats.norm.pdf(y, x), READINGS)
+
+
 NODES = {
     "Normal": Chain(
         lambda g, y, x, s: nodes.Normal(y, x, cov=1.0),
@@ -224,6 +237,8 @@ NODES = {
         sticky=True,
     ),
     "Stationary": Chain(stationary, lambda y, x, s: stats.norm.pdf(y, x), READINGS),
+    "SDE": diffusing(lambda z: [-z.prev]),
+    "SDE with a function": diffusing(lambda z: [np.negative, z.prev]),
     "Table": Chain(lambda g, y, x, s: nodes.Table([s], [1, 3]), lambda y, x, s: 1 + 2 * s),
     "Parity": Chain(parity, lambda y, x, s: 0.25 + 0.5 * s),
     "Nonlinear": Chain(

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from factorgraph.coefficients import Values
-from factorgraph.data import occurrences, series, steps, varying
+from factorgraph.data import clocks, occurrences, series, steps, varying
 from factorgraph.data.unread import unread
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.expressions import Coefficient
@@ -16,7 +16,7 @@ from factorgraph.graph import Graph, require_graph
 from factorgraph.indexes.axes import Axes
 from factorgraph.indexes.matching import Along, is_a
 from factorgraph.template import Template
-from factorgraph.variables import TIME, Variable
+from factorgraph.variables import GAP, TIME, Variable
 
 
 class Observed(NamedTuple):
@@ -85,7 +85,9 @@ class Problem:
         axes = Axes()
         given, overrides = read_series(template, data), template.overrides(parameters)
         axes.expected, times = {**template.picked, **order} if order else template.picked, None
-        if template.period is not None:
+        if template.continuous:
+            given, times = clocks.on_one_clock(template, given, _timed(template, overrides))
+        elif template.period is not None:
             given, times = steps.spread(template, given, _timed(template, overrides))
         for owner, dim, labels in template.indices:
             places = np.arange(len(labels))
@@ -116,6 +118,9 @@ class Problem:
             axes.admit(np.empty(len(times)), [TIME], {TIME: times}, "the graph's arrays")
         numbers = _numbers(template, axes, overrides, times is not None)
         _check_sizes(template, axes)
+        if template.clocked and GAP not in given and (gap := clocks.fixed_gap(template)):
+            given[GAP] = series.Series(np.full((axes.sizes[TIME], 1), gap), (TIME,))
+            values[GAP], observed[GAP] = given[GAP].array, Observed((), "none")
         if template.step is None and TIME in axes.coords:
             steps.require_regular(template, axes.coords[TIME], values)
         problem = cls(
@@ -158,6 +163,8 @@ class Problem:
         """Raise unless every input that a factor reads has data."""
         for name, variable in self.template.variables.items():
             if variable.kind == "input" and name not in self.values and self.template.refs[name]:
+                if name == GAP:
+                    raise clocks.no_times()
                 raise DataError(f"The input {name!r} is read by a factor. Give it in the data.")
 
     def with_values(self, values: Mapping[str, np.ndarray], batch: tuple[str, ...]) -> "Problem":
@@ -242,6 +249,9 @@ def read_series(template: Template, data: Any) -> dict[str, series.Series]:
 
         items = cases.columns(template, data) if cases.holds_cases(template, data) else items
     for key, value in items:
+        if template.clocked and isinstance(key, str) and key == TIME:
+            found[GAP] = clocks.stamps(value)
+            continue
         variable = template.variable(key)
         if variable.name in found or getattr(key, "variable", key) is not key:
             raise DataError(f"Give the data for {variable.name!r} once, under its plain name.")

@@ -27,12 +27,12 @@ def spread(
     if nothing has any.
     """
     labels = {repr(name): each.coords.get(TIME) for name, each in given.items()} | dict(arrays)
-    dated = {owner: x for owner, x in labels.items() if not _only_count(x, template.step)}
+    dated = {owner: x for owner, x in labels.items() if not only_count(x, template.step)}
     if not dated:
         return dict(given), None
     from factorgraph.indexes.calendars import Calendar
 
-    every = {owner: _times(each, owner, template.step) for owner, each in dated.items()}
+    every = {owner: times_of(each, owner, template.step) for owner, each in dated.items()}
     calendar, found = Calendar.declared(template.step, every)
     places, length = dict(zip(every, found, strict=True)), int(calendar.steps[-1]) + 1
     widths = (x.array.nbytes // max(_rows(x), 1) for x in given.values() if TIME in x.dims)
@@ -55,17 +55,23 @@ def spread(
                     f"{name!r} has {_rows(each)} entries along 'time' and no dates, but the dated "
                     f"data have {len(calendar.steps)} rows over {length} steps. Give it dates too."
                 )
-            whole[name] = scattered(each, rows, length, times)
+            whole[name] = scattered(each, rows, length, times, name in template.held)
     return whole, times
 
 
-def scattered(series: Series, rows: np.ndarray, length: int, times: Any) -> Series:
-    """Return data whose rows stand at some of `length` steps, and are missing at the others."""
+def scattered(
+    series: Series, rows: np.ndarray, length: int, times: Any, held: bool = False
+) -> Series:
+    """Return data whose rows stand at some of `length` steps, and are missing or `held` between."""
     array, axis = series.array, series.dims.index(TIME)
     if len(rows) < length:
         shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
         array = np.full(shape, np.nan if array.dtype == float else MISSING)
-        np.moveaxis(array, axis, 0)[rows] = np.moveaxis(series.array, axis, 0)
+        given = np.moveaxis(series.array, axis, 0)
+        if held:
+            np.moveaxis(array, axis, 0)[rows[0] :] = given.repeat(np.diff(rows, append=length), 0)
+        else:
+            np.moveaxis(array, axis, 0)[rows] = given
     coords = {dim: labels for dim, labels in series.coords.items() if dim != TIME}
     return Series(array, series.dims, coords if times is None else {**coords, TIME: times})
 
@@ -88,6 +94,8 @@ def uneven(labels: Any) -> str:
 
 def require_regular(template: Template, labels: Any, values: Mapping[str, np.ndarray]) -> None:
     """Raise if times have gaps whose meaning a graph without a `step` leaves open."""
+    if template.continuous and all(f.ports.get("dt") in f.varying for f in template.continuous):
+        return
     if not template.dynamics or not (where := uneven(labels)):
         return
     from factorgraph.indexes import calendars
@@ -103,6 +111,25 @@ def require_regular(template: Template, labels: Any, values: Mapping[str, np.nda
         )
 
 
+def on_coming_steps(
+    template: Template, future: Mapping[str, Series], past: Any, length: int, steps: int
+) -> tuple[dict[str, Series], Any]:
+    """Return data for the next steps with their rows in place, and the times of the whole series.
+
+    `past` labels the `length` steps so far, or is None.
+    """
+    timed = {name: each for name, each in future.items() if TIME in each.dims}
+    labels = {repr(name): each.coords.get(TIME) for name, each in timed.items()}
+    times, rows = following(template, past, length, steps, labels)
+    placed = {
+        name: scattered(
+            each, rows.get(repr(name), np.arange(steps)), steps, None, name in template.held
+        )
+        for name, each in timed.items()
+    }
+    return {**future, **placed}, times
+
+
 def following(
     template: Template, past: Any, length: int, count: int, future: Mapping[str, Any]
 ) -> tuple[Any, dict[str, np.ndarray]]:
@@ -110,7 +137,7 @@ def following(
 
     `past` labels the `length` steps so far, or is None. So are the times, if they cannot go on.
     """
-    dated = {owner: x for owner, x in future.items() if not _only_count(x, None)}
+    dated = {owner: x for owner, x in future.items() if not only_count(x, None)}
     if past is None and not dated:
         return None, {}
     from factorgraph.indexes.calendars import JITTER, Calendar, as_times
@@ -122,11 +149,11 @@ def following(
     times, period = as_times(past), template.period
     if times is None:
         return _appended(past, dated, count)
-    if period is None or _only_count(times, period):
+    if period is None or only_count(times, period):
         calendar = Calendar.found(times)
     else:
         calendar = Calendar.declared(period, {"the past": times})[0]
-    every = {owner: _times(labels, owner, None) for owner, labels in dated.items()}
+    every = {owner: times_of(labels, owner, None) for owner, labels in dated.items()}
     if calendar is None:
         return _appended(times, every, count)
     reach = JITTER if period else AFTER_EXACT if calendar.exact else AFTER_JITTER
@@ -210,7 +237,7 @@ def _undated(
         return _appended(first[:0], dated, count)[1]
     from factorgraph.indexes.calendars import Calendar
 
-    every = {owner: _times(labels, owner, template.step) for owner, labels in dated.items()}
+    every = {owner: times_of(labels, owner, template.step) for owner, labels in dated.items()}
     calendar, rows = Calendar.declared(template.step, every)
     if calendar.steps[-1] + 1 != count:
         raise DataError(f"The data span {calendar.steps[-1] + 1} steps of 'time', not {count}.")
@@ -231,7 +258,7 @@ def _varies(factor: Factor, values: Any = (), gaps: Any = None) -> bool:
     return False
 
 
-def _only_count(labels: Any, step: Any) -> bool:
+def only_count(labels: Any, step: Any = None) -> bool:
     """Tell whether time labels are absent, or merely number the rows."""
     if labels is None or isinstance(labels, range):
         return True
@@ -246,7 +273,8 @@ def _only_count(labels: Any, step: Any) -> bool:
     return labels.dtype.kind in "iu" and bool((np.diff(labels) == 1).all())
 
 
-def _times(labels: Any, owner: str, step: Any) -> Any:
+def times_of(labels: Any, owner: str, step: Any) -> Any:
+    """Return labels as times that increase, or raise."""
     from factorgraph.indexes.calendars import as_times
 
     if not len(labels):

@@ -96,7 +96,13 @@ def loop(
     until: Callable[[Tree], Array] | None = None,
 ) -> Tree:
     """Run ``carry = body(i, carry)`` up to n times; see `scan`."""
-    return scan(n, lambda i, held: (body(i, held), None), carry, until)[0] if n else carry
+    if n and RECORDER.get() is not None:
+        return scan(n, lambda i, held: (body(i, held), None), carry, until)[0]
+    for i in range(n):
+        carry = body(np.int64(i), carry)
+        if until is not None and until(carry):
+            break
+    return carry
 
 
 def each(n: int, body: Callable[[Array], Tree]) -> Tree:

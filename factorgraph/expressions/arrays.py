@@ -14,7 +14,7 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError, MissingRuleError
 from factorgraph.expressions.base import Expression
 from factorgraph.expressions.formulas import Formula, FormulaWriter
-from factorgraph.expressions.tape import Casewise, Current, Tape, unchanged
+from factorgraph.expressions.tape import Current, Tape, unchanged
 from factorgraph.indexes.matching import Along, Labelled, relabelled
 
 
@@ -384,9 +384,9 @@ class Varying(Known):
 
     @property
     def calls(self) -> bool:
-        """Whether some function has to be called for each value."""
+        """Whether some value takes a call of a function, and not just arithmetic."""
         steps = (self._written or self._write())[0].steps
-        return any(isinstance(step.function, Casewise) for step in steps)
+        return any(hasattr(step.function, "pull") for step in steps)
 
     def atoms(self) -> Iterator[Any]:
         """Yield the operands."""

@@ -15,8 +15,8 @@ import numpy as np
 from factorgraph.engine import tree
 from factorgraph.engine.pickling import is_toolkits
 from factorgraph.errors import UnknownNameError
+from factorgraph.expressions import discretisation, stationarity
 from factorgraph.expressions.base import Expression
-from factorgraph.expressions.stationarity import STEPS
 from factorgraph.expressions.tape import Casewise, Tape, where
 from factorgraph.indexes.matching import Along, Labelled, MismatchError, counts
 
@@ -42,7 +42,8 @@ NAMED = {
     **MOVING,
     **_by_name("sum mean prod cumsum cumprod diff max min trace dot outer kron convolve clip"),
     **_by_name("solve inv det cholesky matrix_power norm", np.linalg),
-    **STEPS,
+    **stationarity.STEPS,
+    **discretisation.STEPS,
     where: "where",
     first_axis: "first axis",
 }

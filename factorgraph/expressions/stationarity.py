@@ -18,7 +18,9 @@ DOUBLINGS = 46
 NOTHING = 1e-24
 
 
-def _pulled_by(pull: Callable[..., Any]) -> Callable[[Any], Any]:
+def pulled_by(pull: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Return the decorator that gives a function its ``pull``."""
+
     def attach(function: Any) -> Any:
         function.pull = pull
         return function
@@ -39,7 +41,7 @@ def _pull_covariance(weights: Any, P: Any, A: Any, W: Any) -> tuple[Any, Any]:
     return (adjoint + adjoint.mT) @ A @ P, adjoint
 
 
-@_pulled_by(_pull_covariance)
+@pulled_by(_pull_covariance)
 def stationary_covariance(A: np.ndarray, W: np.ndarray) -> np.ndarray:
     """Solve ``P = A P A' + W``, by summing twice as many steps of noise at each round."""
     P, power = W, A
@@ -59,7 +61,7 @@ def _pull_mean(weights: Any, mean: Any, A: Any, offsets: Any) -> tuple[Any, Any]
     return adjoint @ mean.mT, adjoint
 
 
-@_pulled_by(_pull_mean)
+@pulled_by(_pull_mean)
 def stationary_mean(A: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Solve ``m = A m + c`` for each column c of `offsets`."""
     try:
@@ -68,7 +70,7 @@ def stationary_mean(A: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         raise _unstable(A) from None
 
 
-@_pulled_by(lambda weights, _, B, P: ((weights + weights.mT) @ B @ P, B.mT @ weights @ B))
+@pulled_by(lambda weights, _, B, P: ((weights + weights.mT) @ B @ P, B.mT @ weights @ B))
 def mapped_covariance(B: np.ndarray, P: np.ndarray) -> np.ndarray:
     """``B P B'``, through a root of P, so that it is semidefinite even where its terms cancel."""
     sd = np.sqrt(abs(P.diagonal(0, -2, -1)))[..., None]
@@ -95,7 +97,7 @@ def _pull_regressions(weights: Any, value: Any, cov: Any, blocks: Any) -> tuple[
     return (found + found.mT) / 2, None
 
 
-@_pulled_by(_pull_regressions)
+@pulled_by(_pull_regressions)
 def regressions(cov: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     """Regress each block of a Gaussian on the earlier ones. `blocks` numbers each component's.
 
@@ -122,7 +124,7 @@ def _pull_probabilities(weights: Any, probs: Any, P: Any) -> tuple[Any]:
     return (probs[..., None] * (adjoint - adjoint.mT),)
 
 
-@_pulled_by(_pull_probabilities)
+@pulled_by(_pull_probabilities)
 def stationary_probabilities(P: np.ndarray) -> np.ndarray:
     """Solve ``probs = probs @ P``. States that the chain leaves for good get exactly zero."""
     n, recurrent = P.shape[-1], True
@@ -140,7 +142,7 @@ def stationary_probabilities(P: np.ndarray) -> np.ndarray:
     return probs / probs.sum(-1, keepdims=True)
 
 
-@_pulled_by(lambda weights, *_: (weights,))
+@pulled_by(lambda weights, *_: (weights,))
 def invertible(ma: np.ndarray) -> np.ndarray:
     """Return c, once ``1 + c[0] B + c[1] B^2 ...`` has its roots outside the unit circle."""
     for row in ma.reshape(-1, ma.shape[-1]).tolist():

@@ -115,15 +115,7 @@ class Calendar:
     @classmethod
     def declared(cls, step: Any, every: dict[str, pd.Index]) -> "tuple[Calendar, list[np.ndarray]]":
         """Return the calendar of several owners' times under a step, and each owner's steps."""
-        first = next(iter(every.values()))
-        for owner, times in every.items():
-            if _kind(times) != _kind(first):
-                raise DataError(
-                    f"The times of {owner} are {_kind(times)}, but those of {next(iter(every))} "
-                    f"are {_kind(first)}. Convert one to the other."
-                )
-        zone = getattr(first, "tz", None)
-        alike = [times.tz_convert(zone) if zone else times for times in every.values()]
+        alike = comparable(every)
         plains, failures = [*map(_plain, alike)], []
         rules = _declared(step, min(plains, key=lambda times: times[0]))
         for rule in rules:
@@ -195,6 +187,19 @@ def as_times(labels: Any) -> pd.Index | None:
     return None
 
 
+def comparable(every: dict[str, pd.Index]) -> list[pd.Index]:
+    """Return several owners' times in the first one's zone, once they are all of one kind."""
+    first = next(iter(every.values()))
+    for owner, times in every.items():
+        if _kind(times) != _kind(first):
+            raise DataError(
+                f"The times of {owner} are {_kind(times)}, but those of {next(iter(every))} "
+                f"are {_kind(first)}. Convert one to the other."
+            )
+    zone = getattr(first, "tz", None)
+    return [times.tz_convert(zone) if zone else times for times in every.values()]
+
+
 def spellings(labels: Any) -> list[pd.Index]:
     """Return the times that labels are or may spell. 01/02/2024 can be read in two ways."""
     if (times := as_times(labels)) is not None or labels.inferred_type != "string":
@@ -251,6 +256,14 @@ def offset(step: Any) -> Any:
         return pd.Period("2000", step).freq
 
 
+def fixed_period(step: Any) -> pd.Timedelta | None:
+    """Return the length of a step; None if that varies, as a month's does."""
+    rule = offset(step)
+    if isinstance(rule, offsets.Day | offsets.Week):
+        return rule.n * _DAY * (7 if isinstance(rule, offsets.Week) else 1)
+    return pd.Timedelta(rule) if isinstance(rule, offsets.Tick) else None
+
+
 def _kind(times: pd.Index) -> str:
     if isinstance(times, pd.PeriodIndex):
         return f"periods of {times.freqstr!r}"
@@ -296,12 +309,10 @@ def _declared(step: Any, times: pd.Index) -> list[Any]:
     if numeric and kind == "numbers":
         return [Fixed(times[0], step)]
     if not numeric and kind != "numbers":
-        rule = offset(step)
-        if isinstance(rule, offsets.Day | offsets.Week):
-            return _periodic(times, rule.n * _DAY * (7 if isinstance(rule, offsets.Week) else 1))
-        if isinstance(rule, offsets.Tick):
-            return _periodic(times, pd.Timedelta(rule))
+        if period := fixed_period(step):
+            return _periodic(times, period)
         if kind != "durations":
+            rule = offset(step)
             return [Offsets(rule.rollback(_wall(times)[0]), rule)]
     wanted = "a number" if kind == "numbers" else "a period such as '1D'"
     raise DataError(

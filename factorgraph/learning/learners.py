@@ -286,6 +286,8 @@ class Additive(Differentiated):
         rule = factor.rules.tangent if adjoint and not factor.linear else factor.rules.forward
         mean = rule(**ports | {factor.cov_port or "": np.zeros(self._cov.shape)}) - out
         V = square(cov, len(self._cov.shape), self.size)
+        if factor.continuous and not factor.linear:  # its drift shapes the noise
+            V = mean.roots[OWN].mT @ mean.roots[OWN]
         return linalg.diagonal(second_moment(r, mean)).sum() + (G * V).sum() / 2
 
 

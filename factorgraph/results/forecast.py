@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph import memory
+from factorgraph.data import clocks
 from factorgraph.data.problem import Problem, missing, read_series
 from factorgraph.data.series import MISSING, Series
-from factorgraph.data.steps import following, scattered
+from factorgraph.data.steps import following, on_coming_steps
 from factorgraph.errors import DataError, FactorGraphError, ScheduleError
 from factorgraph.indexes.axes import Axes
 from factorgraph.results.beliefs import Belief
 from factorgraph.results.posterior import PerProblem, Posterior
 from factorgraph.template import Template
-from factorgraph.variables import TIME, Ref, Variable
+from factorgraph.variables import GAP, TIME, Ref, Variable
 
 #: Gives the problem that has only some rows of the past, and then the steps to come.
 Window = Callable[[np.ndarray], Problem]
@@ -26,7 +27,7 @@ Window = Callable[[np.ndarray], Problem]
 def forecast(
     past: Posterior,
     solve: Callable[[Problem], Posterior],
-    steps: int,
+    steps: Any,
     data: Any = None,
     parameters: Mapping[str, Any] | None = None,
     resume: Callable[[Window], Posterior | None] | None = None,
@@ -37,18 +38,24 @@ def forecast(
     ``resume(window)`` may find the same beliefs from where the posterior's own run ended.
     """
     problem, template = past.problem, past.problem.template
-    if TIME not in template.dims or not isinstance(steps, int | np.integer) or steps < 1:
+    steps, future = asked(template, steps, data)
+    counted = isinstance(steps, int | np.integer) and steps >= 1
+    if TIME not in template.dims or not (counted or (steps is None and GAP in future)):
         raise DataError(f"A forecast needs a graph over time and a positive count, not {steps!r}.")
     if late := [ref for refs in template.refs.values() for ref in refs if (ref.step or 0) < 0]:
         raise DataError(
             f"{late[0]} would move in a forecast. Count it from the start, with .at(time=k)."
         )
-    length, future = problem.axes.sizes[TIME], read_series(template, data)
+    length, before = problem.axes.sizes[TIME], problem.axes.coords.get(TIME)
     # The data are copied a few times, and each step has a label and a belief about each variable.
     nbytes = 4 * sum(each.array.nbytes for each in problem.given.values()) // length
     nbytes += 16 * (1 + sum(TIME in each.over for each in template.variables.values()))
-    memory.require(nbytes * int(steps), f"A forecast of {steps:,} steps", "Ask for fewer.")
-    future, times = on_coming_steps(template, future, problem.axes.coords.get(TIME), length, steps)
+    if counted:
+        memory.require(nbytes * int(steps), f"A forecast of {steps:,} steps", "Ask for fewer.")
+    if template.clocked:
+        future, times, steps = clocks.coming(template, future, before, length, steps)
+    else:
+        future, times = on_coming_steps(template, future, before, length, steps)
     coming, ahead = _Coming(problem, future, steps, times), None
     # Other parameters, or data that are not over time, would change the beliefs about the past.
     if resume and not parameters and all(TIME in template.variables[name].over for name in future):
@@ -57,6 +64,14 @@ def forecast(
     if ahead is None:
         return Forecast(past, steps, solve(coming.whole(parameters)))
     return Forecast(past, steps, ahead, functools.partial(_solved, solve, coming))
+
+
+def asked(template: Template, steps: Any, data: Any) -> tuple[Any, dict[str, Series]]:
+    """Return a forecast's count and its data. Times in place of the count go among the data."""
+    future = read_series(template, data)
+    if template.clocked and np.ndim(steps) == 1:
+        return None, future | {GAP: clocks.stamps(steps)}
+    return steps, future
 
 
 class _Coming(NamedTuple):
@@ -115,6 +130,8 @@ class _Coming(NamedTuple):
             if TIME in template.variables[name].over:
                 parts = [(given.get(name), axes), (self.future.get(name), ahead)]
                 data[name] = _joined(template.variables[name], parts)
+                if template.clocked and name in template.held:
+                    data[name] = clocks.held_on(data[name], axes.sizes[TIME] - 1)
         sizes = {**past.sizes, TIME: axes.sizes[TIME] + self.steps}
         parameters = {**past.parameters, **(parameters or {})}
         order = past.axes.orders(past.axes.coords)
@@ -123,23 +140,6 @@ class _Coming(NamedTuple):
 
 def _solved(solve: Callable[[Problem], Posterior], coming: _Coming) -> Posterior:
     return solve(coming.whole())
-
-
-def on_coming_steps(
-    template: Template, future: Mapping[str, Series], past: Any, length: int, steps: int
-) -> tuple[dict[str, Series], Any]:
-    """Return data for the next steps with their rows in place, and the times of the whole series.
-
-    `past` labels the `length` steps so far, or is None.
-    """
-    timed = {name: each for name, each in future.items() if TIME in each.dims}
-    labels = {repr(name): each.coords.get(TIME) for name, each in timed.items()}
-    times, rows = following(template, past, length, steps, labels)
-    placed = {
-        name: scattered(each, rows.get(repr(name), np.arange(steps)), steps, None)
-        for name, each in timed.items()
-    }
-    return {**future, **placed}, times
 
 
 def reads_ahead(longer: Problem, length: int) -> bool:

@@ -21,7 +21,7 @@ from factorgraph.results.beliefs import (
     pointwise,
 )
 from factorgraph.results.predictions import Predicting
-from factorgraph.variables import Ref, Variable
+from factorgraph.variables import GAP, Ref, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -127,7 +127,7 @@ class Posterior(Predicting, ABC):
         for name, variable in problem.template.variables.items():
             skipped = problem.settled(name) and not problem.complete(name)  # no belief in its gaps
             skipped &= name not in problem.template.outputs
-            if (variable.kind != "input" or name in problem.values) and not skipped:
+            if (variable.kind != "input" or name in problem.values) and not skipped and name != GAP:
                 yield name
 
     def __contains__(self, name: object) -> bool:
@@ -175,14 +175,14 @@ class Posterior(Predicting, ABC):
         )
 
     def forecast(
-        self, steps: int, data: Any = None, parameters: Mapping[str, Any] | None = None
+        self, steps: Any, data: Any = None, parameters: Mapping[str, Any] | None = None
     ) -> "Posterior":
         """Return the beliefs about the next steps.
 
         Parameters
         ----------
         steps
-            How far to look.
+            How far to look. Where an `SDE` follows the time labels, it may be a list of times.
         data
             The inputs for those steps, and anything else that is known about them.
         parameters

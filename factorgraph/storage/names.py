@@ -63,6 +63,8 @@ STORED = {
     "Normal": "nodes.normal:Normal",
     "Parity": "nodes.parity:Parity",
     "Probit": "nodes.probit:Probit",
+    "LinearSDE": "nodes.sde:LinearSDE",
+    "NonlinearSDE": "nodes.sde:NonlinearSDE",
     "Sticky": "nodes.sticky:Sticky",
     "StudentT": "nodes.student_t:StudentT",
     "Table": "nodes.table:Table",

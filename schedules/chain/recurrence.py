@@ -69,7 +69,7 @@ class ChainSnapshot(Snapshot[ChainStep]):
                 now, later = now[None], later[None]
             for age, waiting in enumerate((now & ~later[: len(now)])[::-1]):
                 if (components := waiting.reshape(-1, variable.size).all(0)).any():
-                    row = self._row(variable, self.newest - age)
+                    row = self.row(variable, self.newest - age)
                     gaps = components if row is None else components & missing(row[1])
                     count += int(gaps.sum()) * members * waiting.size // gaps.size
         return count

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph import memory
+from factorgraph.data.clocks import no_times
 from factorgraph.data.problem import Problem, missing, read_series
 from factorgraph.errors import DataError, GraphError, ScheduleError
 from factorgraph.expressions import Affine, Coefficient, Operation
@@ -20,7 +21,7 @@ from factorgraph.schedules.planning.rules import Limits
 from factorgraph.schedules.planning.stage import Stage, StageFactor
 from factorgraph.schedules.planning.starts import StartBelief
 from factorgraph.template import Template
-from factorgraph.variables import TIME, Ref, Variable
+from factorgraph.variables import GAP, TIME, Ref, Variable
 
 
 class TemplateWithCosts(Template):
@@ -214,6 +215,8 @@ def _names(template: Template, decided: Any) -> tuple[str, ...]:
 def _check_data(problem: Problem, decided: Sequence[str], length: int | None) -> None:
     if problem.batch:
         raise DataError(f"A plan takes one problem, not a batch over {list(problem.batch)}.")
+    if problem.template.clocked and GAP not in problem.values:
+        raise no_times()
     for name in problem.values:
         if name in decided or not problem.complete(name):
             raise DataError(

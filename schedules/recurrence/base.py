@@ -47,6 +47,8 @@ class Recurrence(ABC, Generic[P]):
     snapshot: ClassVar[type[Snapshot[Any]]] = Snapshot
     #: Whether `draw` must be called before each step.
     random: ClassVar[bool] = False
+    #: Whether the newest step reads all the window's data afresh, and so any that came late.
+    rereads: ClassVar[bool] = False
     #: The fields that a file keeps, since a later version's schedule may give them other values.
     stored: ClassVar[tuple[str, ...]] = ()
 

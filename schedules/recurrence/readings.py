@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.data import series
+from factorgraph.data import clocks, series
 from factorgraph.data.problem import Observed, Problem, read_series
+from factorgraph.data.steps import on_coming_steps
 from factorgraph.errors import DataError, FactorGraphError, GraphError
 from factorgraph.expressions import Coefficient
 from factorgraph.indexes.matching import Along, is_a
-from factorgraph.results.forecast import on_coming_steps
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Variable
 
@@ -26,15 +26,20 @@ def read(template: Template, data: Any) -> dict[str, series.Series]:
 
 
 def split(
-    template: Template, data: Any, steps: int, now: int = -1, past: Any = None
-) -> list[dict[str, Any]]:
+    template: Template, data: Any, steps: Any, now: int = -1, past: Any = None
+) -> tuple[list[dict[str, Any]], Any]:
     """Return data that have an axis of time as the data of each of `steps` slices.
 
-    They follow step `now`. `past` has the dates of the latest slices, if they had any.
+    They follow step `now`. `past` has the dates of the latest slices, if they had any. The slices'
+    own times come back too, where an `SDE` reads them.
     """
-    rows: list[dict[str, Any]] = [{} for _ in range(steps)]
     given, length = read_series(template, data), now + 1 if past is None else len(past)
-    for name, each in on_coming_steps(template, given, past, length, steps)[0].items():
+    if template.clocked:
+        given, times, steps = clocks.coming(template, given, past, length, steps)
+    else:
+        given, times = on_coming_steps(template, given, past, length, steps)[0], None
+    rows: list[dict[str, Any]] = [{} for _ in range(steps)]
+    for name, each in given.items():
         if TIME not in each.dims:
             rows[0][name] = each
             continue
@@ -44,8 +49,9 @@ def split(
         dims = tuple(dim for dim in each.dims if dim != TIME)
         plain = not dims and array.dtype == float
         for t, row in enumerate(rows):
-            row[name] = array[t] if plain else series.Series(array[t, ...], dims, each.coords)
-    return rows
+            if name not in template.held or not np.isnan(array[t]).all():
+                row[name] = array[t] if plain else series.Series(array[t, ...], dims, each.coords)
+    return rows, None if times is None else times[-steps:]
 
 
 def blank(variable: Variable) -> float:
@@ -79,7 +85,8 @@ def first_problem(
     problem = Problem.read(template, None, plates, parameters, order)
     for name, each in given.items():
         problem.axes.admit(each.array, each.dims, each.coords, repr(name))
-    return replace(problem, batch=tuple(dim for dim in found if dim not in template.dims))
+    batch = tuple(dim for dim in found if dim not in template.dims)
+    return replace(problem, batch=batch, values={}, observed={}, given={})
 
 
 def aligned(problem: Problem, given: Mapping[str, series.Series]) -> dict[str, np.ndarray]:

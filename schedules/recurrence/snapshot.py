@@ -20,7 +20,7 @@ from factorgraph.results.posterior import PerProblem, Posterior, at_members, joi
 from factorgraph.schedules.recurrence import buffered_beliefs, readings
 from factorgraph.schedules.recurrence.program import P
 from factorgraph.schedules.recurrence.stepper import Stepper
-from factorgraph.variables import TIME, Ref, Variable
+from factorgraph.variables import GAP, TIME, Ref, Variable
 
 
 class Snapshot(Posterior, Generic[P]):
@@ -32,6 +32,8 @@ class Snapshot(Posterior, Generic[P]):
     """
 
     converged = True
+    #: The stream's time stamps up to then, where an `SDE` reads them.
+    dates: Any = None
 
     def __init__(
         self, stepper: Stepper[P], newest: int, buffer: np.ndarray, before: np.ndarray
@@ -50,7 +52,8 @@ class Snapshot(Posterior, Generic[P]):
         return belief
 
     def __iter__(self) -> Iterator[str]:
-        return (n for n, v in self.problem.template.variables.items() if self.has(v, self.time))
+        variables = self.problem.template.variables.items()
+        return (n for n, v in variables if n != GAP and self.has(v, self.time))
 
     def __reduce__(self) -> Any:
         recurrence, problem = self.stepper.recurrence, self.problem
@@ -142,7 +145,7 @@ class Snapshot(Posterior, Generic[P]):
             own.idle[key] = stepper
         return self._reruns[name]
 
-    def _row(self, variable: Variable, t: int) -> tuple[tuple[str, ...], np.ndarray] | None:
+    def row(self, variable: Variable, t: int) -> tuple[tuple[str, ...], np.ndarray] | None:
         """Return the dimensions and values of a variable's data at a step, if it has any."""
         program, name = self.stepper.program, variable.name
         edge = program.rows.get(name) or program.fixed.get((name, None))
@@ -153,7 +156,7 @@ class Snapshot(Posterior, Generic[P]):
 
     def _data(self, variable: Variable, t: int) -> tuple[tuple[str, ...], Joint] | None:
         """Return a variable's data at a step as a certain belief; None if any is missing."""
-        row = self._row(variable, t)
+        row = self.row(variable, t)
         if row is None or missing(row[1]).any():
             return None
         dims, values = row
@@ -196,10 +199,12 @@ def _older(ref: Ref, steps: int) -> Ref:
 
 
 class Steps(Posterior):
-    """The beliefs about consecutive steps of a stream, labelled by their positions in it."""
+    """The beliefs about consecutive steps of a stream, labelled by `times` or by position."""
 
-    def __init__(self, steps: Sequence[tuple[Snapshot[Any], int]], ahead: bool = False) -> None:
-        self._steps, self._ahead, last = steps, ahead, steps[-1][0]
+    def __init__(
+        self, steps: Sequence[tuple[Snapshot[Any], int]], ahead: bool = False, times: Any = None
+    ) -> None:
+        self._steps, self._ahead, self._times, last = steps, ahead, times, steps[-1][0]
         super().__init__(last.problem, last.exact)
 
     def __getitem__(self, key: str | Ref) -> Belief:
@@ -237,7 +242,8 @@ class Steps(Posterior):
             weights and Weights((), stacked(*(part.weights.values for part in parts))),
             moments and Moments(*map(stacked, *(part.moments for part in parts))),
         )
-        axes = self.problem.axes.replaced(TIME, len(steps), range(steps[0][1], steps[-1][1] + 1))
+        labels = range(steps[0][1], steps[-1][1] + 1) if self._times is None else self._times
+        axes = self.problem.axes.replaced(TIME, len(steps), labels[-len(steps) :])
         return belief_of(refs, (*dims[:axis], TIME, *dims[axis:]), joint, axes)
 
 

@@ -43,8 +43,8 @@ class Stream(ABC):
     def update(self, data: Any = None) -> Posterior:
         """Open the next slice of time with its readings, and return the beliefs."""
 
-    def observe(self, data: Any) -> Posterior:
-        """Add data to the newest slice, and return the beliefs."""
+    def observe(self, data: Any, time: Any = None) -> Posterior:
+        """Add data to the newest slice, or to that at some `time`, and return the beliefs."""
         raise self._lacks("add to a slice. Give all its data to update()")
 
     def predict(self, steps: int = 1, data: Any = None) -> Posterior:

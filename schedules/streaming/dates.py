@@ -1,13 +1,15 @@
-"""The dates of a stream's rows, which tell when steps were left out."""
+"""The dates of a stream's rows, which tell how long a step is and where a row belongs."""
 
+import bisect
 import datetime
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from factorgraph.data import steps
+from factorgraph.data import clocks, steps
 from factorgraph.errors import DataError
 from factorgraph.indexes.matching import is_a
 from factorgraph.template import ROW, Template
@@ -39,7 +41,7 @@ class Dates:
 
         return pd.Index(recent)
 
-    def then(self, template: Template, t: int, date: Any) -> "Dates":
+    def then(self, template: Template, t: int, date: Any, lag: int = 0) -> "Dates":
         """Return the dates with one more, which follows step `t`; its own step is `end`."""
         recent, end = self._until(t), min(self.end, t)
         try:
@@ -47,7 +49,8 @@ class Dates:
                 return Dates((date,), _first(template, t + 1, date))
             if not date > recent[-1]:
                 raise DataError(f"It is no later than {recent[-1]}. Add to a step with observe().")
-            even = len(recent) > 1 and date - recent[-1] == recent[-1] - recent[-2]
+            even = template.clocked and template.period is None
+            even = even or (len(recent) > 1 and date - recent[-1] == recent[-1] - recent[-2])
             ahead = 1 if even else _steps_to(template, recent, date)
         except (DataError, TypeError) as error:
             raise DataError(f"The row dated {date} does not continue the stream. {error}") from None
@@ -56,14 +59,93 @@ class Dates:
                 f"The row dated {date} belongs at time {end + ahead:,}, but the stream is at time "
                 f"{t}. Check its date, or pass plain values."
             )
-        return Dates((*recent[1 - KEPT :], date) if ahead == 1 else (date,), end + ahead)
+        kept = recent[1 - max(KEPT, lag + 2) :] if ahead == 1 else ()
+        return Dates((*kept, date), end + ahead)
+
+    def gap(self, template: Template, t: int, later: "Dates") -> float:
+        """Return the length of each step from `t` to the end of some `later` dates."""
+        recent, end = self._until(t), min(self.end, t)
+        if later.end > t and recent and (end == t or template.period is not None):
+            return between(recent[-1], later.recent[-1]) / (later.end - end)
+        if gap := clocks.fixed_gap(template) or (later.end > t < 0):
+            return float(gap)  # that of a first step is not read
+        raise DataError(
+            "An SDE without dt= takes its steps from the times, so each update needs one. Pass "
+            "update(data, time=...) or a dated row, or set graph.step to a fixed period."
+        )
+
+    def counts_steps(self, template: Template, time: Any) -> bool:
+        """Tell whether a time is the number of a step: a whole one, unless the stamps are too."""
+        stamped = template.clocked and self.recent and isinstance(self.recent[-1], int)
+        return isinstance(time, int | np.integer) and not (
+            stamped or isinstance(time, np.timedelta64)
+        )
+
+    def place(self, template: Template, t: int, date: Any) -> tuple[int, bool]:
+        """Return the last step up to `t` that is not after a date, and whether it is at that."""
+        recent, end = self._until(t), min(self.end, t)
+        try:
+            if not recent or (template.period is None and end < t):
+                raise DataError("The latest updates had no dates. Give the number of a step.")
+            if template.period is not None:
+                early, late = sorted([date, recent[-1]])
+                apart = 0 if early == late else _steps_to(template, (early,), late)
+                return end + (apart if late == date else -apart), True
+            k = bisect.bisect_right(recent, date)
+        except (DataError, TypeError) as error:
+            raise DataError(f"The row dated {date} has no place in the stream. {error}") from None
+        return end - len(recent) + k, bool(k and recent[k - 1] == date)
+
+    def at(self, step: int) -> Any:
+        """Return the date of a recent step."""
+        return self.recent[step - self.end - 1]
+
+    def inserted(self, step: int, date: Any) -> "Dates":
+        """Return the dates with a new one at a recent step, which moves the later ones on."""
+        k = step - self.end - 1
+        return Dates((*self.recent[:k], date, *self.recent[k:]), self.end + 1)
+
+
+def between(earlier: Any, later: Any) -> float:
+    """Return the time from one stamp to another: in seconds, if they are dates."""
+    if is_a(later, "pandas", "Period"):
+        earlier, later = earlier.start_time, later.start_time
+    return clocks.seconds(later - earlier)
+
+
+def stamped(template: Template, data: Any, time: Any = None) -> tuple[Any, Any]:
+    """Return a slice's data, and its time: the one stated, here or among the data, or their own."""
+    if template.clocked and hasattr(data, "keys") and TIME in data:
+        time = data[TIME] if time is None else time
+        data = {key: value for key, value in data.items() if key != TIME}
+    if time is None:
+        time = date_of(template, data)
+    if time is None or type(time) is int or (isinstance(time, float) and math.isfinite(time)):
+        return data, time
+    if isinstance(time, np.integer) and not isinstance(time, np.timedelta64):
+        return data, int(time)
+    if not is_a(time, "pandas", "Timestamp"):
+        import pandas as pd
+
+        from factorgraph.indexes.calendars import as_times
+
+        times = None if np.ndim(time) else as_times(pd.Index([time]))
+        if times is None or times.hasnans or time in (np.inf, -np.inf):
+            raise DataError(f"A time must be one date or one finite number, not {time!r}.")
+        time = times[0]
+    return data, time
 
 
 def date_of(template: Template, data: Any) -> Any:
     """Return the time that a slice's data carry, as a row of a frame or a DataArray does."""
+    parts = data.values() if isinstance(data, Mapping) else [data]
+    if template.clocked and template.period is None:
+        found = {time for time in map(_time, parts) if _counts(time, 1) or _counts(time, None)}
+        if len(found) > 1:
+            raise DataError(f"The data are dated {sorted(found)}. Give each time its own update.")
+        return found.pop() if found else None
     if template.step == ROW or (template.step is None and not template.dynamics):
         return None
-    parts = data.values() if isinstance(data, Mapping) else [data]
     found = {time for time in map(_time, parts) if _counts(time, template.step)}
     return min(found) if found else None
 

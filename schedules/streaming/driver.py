@@ -10,20 +10,22 @@ import numpy as np
 
 from factorgraph import memory
 from factorgraph.data.problem import Problem, missing, require_read_together
+from factorgraph.data.series import Series
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, FactorGraphError, GraphError, ScheduleError
 from factorgraph.options import require_count
+from factorgraph.results.forecast import asked
 from factorgraph.results.posterior import PerProblem
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.recurrence.snapshot import Snapshot, Steps
 from factorgraph.schedules.recurrence.stepper import Stepper
 from factorgraph.schedules.streaming.base import Opening, Stream
-from factorgraph.schedules.streaming.dates import Dates, date_of
+from factorgraph.schedules.streaming.dates import Dates, between, date_of, stamped
 from factorgraph.schedules.streaming.fast_path import FastPath
 from factorgraph.schedules.streaming.replay import StreamUpdate, Window
 from factorgraph.schedules.streaming.varying import CheckedPath, require_valid_step
-from factorgraph.variables import TIME, Ref
+from factorgraph.variables import GAP, TIME, Ref
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -53,7 +55,7 @@ class RecurrentStream(Stream):
                 "with .at(time=k)."
             )
         self.beliefs: Snapshot[Any] | None = None
-        self._dates = Dates()
+        self._dates, self._clocked = Dates(), template.clocked
         #: Set only while its stepper's buffer is that of `beliefs`.
         self._fast: FastPath | None = None
         self._steppers = weakref.WeakSet[Stepper[Any]]()
@@ -69,7 +71,7 @@ class RecurrentStream(Stream):
         return self.beliefs.log_evidence if self.beliefs else 0.0
 
     def update(
-        self, data: Any = None, parameters: Mapping[str, Any] | None = None
+        self, data: Any = None, parameters: Mapping[str, Any] | None = None, time: Any = None
     ) -> Snapshot[Any]:
         """Open the next slice of time, and return the beliefs about the step `lag` before it.
 
@@ -81,52 +83,71 @@ class RecurrentStream(Stream):
             go in the first update.
         parameters
             Other values for named `Parameter` objects, for this step alone.
+        time
+            The step's time stamp, a date or a number, unless the data carry it.
         """
         fast, last = self._fast, self.beliefs
+        if time is not None or (self._clocked and not (type(data) is dict and GAP in data)):
+            return self._dated(data, parameters, time, fast)
         if fast is not None and parameters is None and last is not None:
             self._fast = None  # so that an interrupt cannot leave a spoilt buffer in use
             beliefs = fast.run(last.newest + 1, data, last.buffer)
             if beliefs is not None:
                 self.beliefs, self._fast = beliefs, fast
                 return beliefs
-        template = self.opening.template
-        if (date := date_of(template, data)) is None:
+        if self._clocked or (date := date_of(self.opening.template, data)) is None:
             return self._advance(self.time + 1, data, parameters, fast)
-        dates = self._dates.then(template, self.time, date)
-        try:
-            while self.time + 1 < dates.end:
-                self.update()
-            beliefs = self._advance(self.time + 1, data, parameters, fast)
-        except BaseException:
-            self.rewind(last)
-            raise
-        self._dates = dates
-        return beliefs
+        return self._dated(data, parameters, date, fast)
 
-    def observe(self, data: Any) -> Snapshot[Any]:
+    def observe(self, data: Any, time: Any = None) -> Snapshot[Any]:
         """Add data to the newest slice, such as the input chosen from its beliefs.
 
-        A value that the slice holds already is replaced; NaN and None replace nothing.
+        A value that the slice holds already is replaced; NaN and None replace nothing. With `time`,
+        the number of a step or a time stamp, the data are late ones for a slice within the lag.
+        Under an `SDE` that follows the stamps, one between two slices opens another there.
         """
         if self.beliefs is None:
             raise DataError("There is no slice to add to yet. Open one with update().")
         fast, self._fast = self._fast, None
-        if fast is not None and (beliefs := fast.observe(self.beliefs, data)) is not None:
-            self.beliefs, self._fast = beliefs, fast
+        if fast and time is None and (beliefs := fast.observe(self.beliefs, data)) is not None:
+            self.beliefs, self._fast, beliefs.dates = beliefs, fast, self._dates
             return beliefs
-        return self._advance(self.time, data, None, fast)
+        template, now, dates = self.opening.template, self.time, self._dates
+        counted, stated = dates.counts_steps(template, time), time is not None
+        data, time = stamped(template, data, time)
+        if time is None or not (stated or dates.end >= now):
+            return self._advance(now, data, None, fast)
+        step, there = (time, True) if counted else dates.place(template, now, time)
+        first = max(now - self.opening.lag, 0)
+        if not first <= step <= now - (not there):
+            cure = "A longer lag keeps more." if step < first else "Open that step with update()."
+            raise DataError(
+                f"The stream takes readings for its steps {first} to {now}, and time {time} is "
+                f"{'too old' if step < first else 'still to come'}. {cure}"
+            )
+        if there:
+            return self._advance(now, data, None, fast, step)
+        if not self._clocked:
+            raise DataError(f"No step of the stream is dated {time}. Give the number of a step.")
+        data = self._with_gap(data, between(dates.at(step), time), step)
+        beliefs = self._advance(now + 1, data, None, fast, step + 1)
+        self._dates = beliefs.dates = dates.inserted(step + 1, time)
+        return beliefs
 
-    def predict(self, steps: int = 1, data: Any = None) -> Steps:
+    def predict(self, steps: Any = 1, data: Any = None) -> Steps:
         """Return the beliefs about each of the next `steps` slices, changing nothing.
 
         `data` holds the inputs for those slices and anything else that is known about them, with
         an axis of time as for `infer`. An input that is left out keeps its latest value, as does
-        one that the newest slice still lacks.
+        one that the newest slice still lacks. Under an `SDE` that follows the time stamps, `steps`
+        may be a list of later times.
         """
-        require_count(steps, "steps", error=DataError)
-        last, now = self.beliefs, self.time
-        _require_room(steps, last.buffer.nbytes if last else 0)
-        future = readings.split(self.opening.template, data, steps, now, self._dates.index(now))
+        template, last, now = self.opening.template, self.beliefs, self.time
+        steps, given = asked(template, steps, data)
+        if steps is not None or GAP not in given:
+            require_count(steps, "steps", error=DataError)
+            _require_room(steps, last.buffer.nbytes if last else 0)
+        future, times = readings.split(template, given, steps, now, self._dates.index(now))
         twin = RecurrentStream(self.opening)
         if last is None:
             twin._recurrence = self._recurrence.ahead(None)[0]
@@ -134,23 +155,22 @@ class RecurrentStream(Stream):
         recurrence, problem = last.stepper.recurrence.ahead(last.problem)
         assert problem is not None
         key, stepper = last.stepper.borrow(recurrence, problem, now)
-        _require_room(steps, stepper.buffer.nbytes)
+        _require_room(len(future), stepper.buffer.nbytes)
         recurrence.take_over(stepper, last, redo=False)
         stepper.hold_inputs(now, future)
         twin.beliefs = stepper.snapshot(now)
         found = [(twin.update(row), twin.time) for row in future]
         last.stepper.idle[key] = stepper
-        return Steps(found, ahead=True)
+        return Steps(found, True, times)
 
     def stage(self, data: Any = None) -> tuple[Binding, Problem]:
         """Return the next update as a binding and its problem, to run a message at a time."""
-        template = self.opening.template
-        date = date_of(template, data)
-        if date is not None and self._dates.then(template, self.time, date).end > self.time + 1:
+        data, dates, gap = self._timed(data, None)
+        if dates.end > self.time + 1 and dates is not self._dates:
             raise DataError(
-                f"Steps before {date} are absent. Call update() for each of them first."
+                f"Steps before {dates.recent[-1]} are absent. Call update() for each of them first."
             )
-        staged = _Staged(self, data)
+        staged = _Staged(self, self._with_gap(data, gap, self.time), dates)
         return staged, staged.problem
 
     def influence(self, about: str | Ref, most: int = 30, **position: Any) -> "xr.DataArray":
@@ -170,7 +190,7 @@ class RecurrentStream(Stream):
         if beliefs is None:
             self.beliefs = self._fast = None
         elif isinstance(beliefs, Snapshot) and beliefs.stepper in self._steppers:
-            beliefs.stepper.buffer[:] = beliefs.buffer
+            beliefs.stepper.buffer[:], self._dates = beliefs.buffer, beliefs.dates or self._dates
             self._commit(beliefs, self._fast)
             if beliefs.stepper.fixed:  # the kernel may recall work on other data of that kind
                 self._fast = None
@@ -220,13 +240,59 @@ class RecurrentStream(Stream):
         heading = f"Stream at time {self.time}, with lag {opening.lag}, under {opening.schedule}"
         return f"{heading}\n{self.beliefs.stepper.program}" if self.beliefs else heading
 
+    def _timed(self, data: Any, time: Any) -> tuple[Any, Dates, float | None]:
+        """Return the next slice's data, the dates with its own, and any length of step to tell."""
+        template, dates, now = self.opening.template, self._dates, self.time
+        data, date = stamped(template, data, time)
+        later = dates if date is None else dates.then(template, now, date, self.opening.lag)
+        stated = type(data) is dict and GAP in data
+        if stated or not self._clocked:
+            return data, later, None
+        return data, later, dates.gap(template, now, Dates() if date is None else later)
+
+    def _dated(
+        self, data: Any, parameters: Mapping[str, Any] | None, time: Any, fast: FastPath | None
+    ) -> Snapshot[Any]:
+        """Take an empty update for each step that is absent before a slice, and then its own."""
+        last, (data, dates, gap) = self.beliefs, self._timed(data, time)
+        try:
+            while dates is not self._dates and self.time + 1 < dates.end:
+                self.update(self._with_gap(None, gap, self.time))
+            if gap is None:
+                beliefs = self._advance(self.time + 1, data, parameters, fast)
+            else:
+                beliefs = self.update(self._with_gap(data, gap, self.time), parameters)
+        except BaseException:
+            self.rewind(last)
+            raise
+        self._dates = beliefs.dates = dates
+        return beliefs
+
+    def _with_gap(self, data: Any, gap: float | None, after: int) -> Any:
+        """Return the data of the slice `after` a step, with its length and the inputs it holds."""
+        template, last = self.opening.template, self.beliefs
+        if gap is None or not (data is None or hasattr(data, "items")):
+            return data if gap is None else readings.read(template, data)  # which refuses them
+        found = {GAP: gap} if data is None else {**data, GAP: gap}
+        for name in template.held:
+            variable = template.variables[name]
+            absent = found.get(name) is None and variable not in found
+            if absent and last and (row := last.row(variable, after)):
+                found[name] = Series(row[1].copy(), row[0]) if row[0] else row[1]
+        return found
+
     def _advance(
-        self, t: int, data: Any, parameters: Mapping[str, Any] | None, fast: FastPath | None
+        self,
+        t: int,
+        data: Any,
+        parameters: Mapping[str, Any] | None,
+        fast: FastPath | None,
+        at: int | None = None,
     ) -> Snapshot[Any]:
         """Run step `t` with every check. It starts from `beliefs`, so a failure undoes nothing."""
         last, self._fast = self.beliefs, None
-        stepper, values = self._loaded(t, data, parameters)
-        again = last is not None and (last.stepper, last.newest) == (stepper, t)
+        stepper, values = self._loaded(t, data, parameters, at=at)
+        again = last is not None and (last.stepper, last.newest) == (stepper, t) and at in (None, t)
         if last and again and t >= stepper.settled and values.keys() <= stepper.program.deferred:
             stepper.buffer[stepper.carried] = last.buffer[stepper.carried]
             return self._commit(stepper.snapshot(t, last.before), fast)
@@ -238,7 +304,7 @@ class RecurrentStream(Stream):
         """Stand at some beliefs, whose stepper holds their buffer. `fast` may be used again."""
         stepper = beliefs.stepper
         self._steppers.add(stepper)
-        self.beliefs, self._fast = beliefs, None
+        self.beliefs, self._fast, beliefs.dates = beliefs, None, self._dates
         plain = not self.opening.template.read_together  # or each update needs that check
         if plain and stepper.call is not None and beliefs.newest >= stepper.settled:
             kind = CheckedPath if self.opening.template.varying else FastPath
@@ -247,12 +313,19 @@ class RecurrentStream(Stream):
         return beliefs
 
     def _loaded(
-        self, t: int, data: Any, parameters: Mapping[str, Any] | None, private: bool = False
+        self,
+        t: int,
+        data: Any,
+        parameters: Mapping[str, Any] | None,
+        private: bool = False,
+        at: int | None = None,
     ) -> tuple[Stepper[Any], dict[Any, np.ndarray]]:
         """Return a stepper that is ready to run step `t`, and the checked data that it was given.
 
-        A `private` stepper is one that the stream has not used.
+        A `private` stepper is one that the stream has not used. Late data are `at` an earlier step;
+        if step `t` is a new one, they open a slice there, and the later ones move on.
         """
+        at = t if at is None else at
         opening, template = self.opening, self.opening.template
         last, fresh = self.beliefs, t > self.time
         recurrence, named = last.stepper.recurrence if last else self._recurrence, None
@@ -270,7 +343,7 @@ class RecurrentStream(Stream):
             problem = recurrence.admitting(problem, values, named, fresh)
             changed = readings.overridden(problem, parameters) if parameters else None
         except FactorGraphError as error:
-            raise readings.at_time(error, t) from None
+            raise readings.at_time(error, at) from None
         values = {name: array for name, array in values.items() if not missing(array).all()}
         if t and (late := [name for name in values if TIME not in template.variables[name].over]):
             raise DataError(f"{late[0]!r} is not over time, so its data go in the first update.")
@@ -280,11 +353,18 @@ class RecurrentStream(Stream):
         if last and same and t < last.stepper.program.horizon and not private:
             stepper, first = last.stepper, t
             stepper.buffer[:] = last.buffer
-            if not fresh:
+            if at < t:
+                first = recurrence.take_over(stepper, last, redo=not fresh)
+            elif not fresh:
                 stepper.buffer[stepper.carried] = last.before[stepper.carried]
         else:
             stepper = Stepper(recurrence, problem, t, opening.compiled)
             first = recurrence.take_over(stepper, last, redo=not fresh) if last else 0
+        if at < first and not recurrence.rereads:
+            raise ScheduleError(
+                f"A stream under {opening.schedule} cannot run its earlier steps again, so it "
+                "takes no late readings. The default schedule does."
+            )
         if t >= stepper.limit:
             raise DataError(
                 f"The graph's arrays have {stepper.limit} entries along 'time', so no entry for "
@@ -292,13 +372,15 @@ class RecurrentStream(Stream):
             )
         if changed is not None:
             values |= stepper.varied(changed)
-        stepper.write(t, values, fresh)
+        if fresh and at < t:
+            _make_room(stepper, at, t, values[GAP])
+        stepper.write(at, values, fresh)
         stepper.require_inputs(t)
-        if template.varying:
+        for step in range(at, min(at + 1, t) + 1) if template.varying else ():
             try:
-                require_valid_step(stepper, t, changed)
+                require_valid_step(stepper, step, changed)
             except DataError as error:
-                raise readings.at_time(error, t) from None
+                raise readings.at_time(error, step) from None
         stepper.aim(first, t)
         return stepper, values
 
@@ -306,8 +388,8 @@ class RecurrentStream(Stream):
 class _Staged(StreamUpdate):
     """One update of a stream, which happens once its result is taken."""
 
-    def __init__(self, stream: RecurrentStream, data: Any) -> None:
-        t = stream.time + 1
+    def __init__(self, stream: RecurrentStream, data: Any, dates: Dates) -> None:
+        t, self._dates = stream.time + 1, dates
         super().__init__(stream._loaded(t, data, None, private=True)[0], t)
         self._stream, self._before, self._result = stream, stream.beliefs, stream.beliefs
 
@@ -315,8 +397,18 @@ class _Staged(StreamUpdate):
         """Move the stream on, and return the beliefs."""
         if self._stream.beliefs not in (self._before, self._result):
             raise ScheduleError("The stream has moved on since this update began. Start it again.")
-        self._result = self._stream._commit(self.preview(workspace))
+        beliefs, self._stream._dates = self.preview(workspace), self._dates
+        self._result = self._stream._commit(beliefs)
         return self._result
+
+
+def _make_room(stepper: Stepper[Any], at: int, t: int, gap: np.ndarray) -> None:
+    """Move the data from step `at` on by one, for a new step that takes `gap` from the next."""
+    for step in range(t, at, -1):
+        rows = dict(stepper.slots[(step - 1) % len(stepper.slots)])
+        if step == at + 1:
+            rows[GAP] = np.maximum(rows[GAP] - gap, np.spacing(gap))
+        stepper.write(step, rows, True)
 
 
 def _require_room(steps: int, nbytes: int) -> None:

@@ -1,5 +1,6 @@
 """The start of a chain that has been running for ever."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.errors import GraphError
-from factorgraph.expressions import Coefficient, select
+from factorgraph.expressions import Affine, Coefficient, Operation, Term, affine, select
 from factorgraph.expressions import stationarity as settled
 from factorgraph.expressions.arithmetic import applied
 from factorgraph.expressions.matrices import include, is_zero, product, square_matrix, term_matrix
@@ -99,7 +100,8 @@ def _dynamics(first: Variable, factors: Sequence[Factor]) -> dict[Variable, Fact
         own = [f for f in factors if getattr(_own(f), "variable", None) is variable]
         if started := [f for f in own if _own(f).step is not None and f.defines is not None]:
             raise GraphError(f"{started[0]} starts {variable} already. Keep one of the two.")
-        if len(own) != 1 or not isinstance(own[0], kind) or _own(own[0]).delay:
+        own = [f for f in own if f.defines is not None] or own or _by_components(variable, factors)
+        if len(own) != 1 or not isinstance(own[0], kind) or getattr(_own(own[0]), "delay", 1):
             raise GraphError(
                 f"the stationary distribution of {variable} needs one {kind.__name__} that defines "
                 f"the whole of it at each step, and there is {own or 'none'}."
@@ -123,6 +125,28 @@ def _dynamics(first: Variable, factors: Sequence[Factor]) -> dict[Variable, Fact
         parents = dict.fromkeys(ref.variable for ref in factor.refs if _moves(ref))
         pending += [each for each in parents if each not in pending]
     return found
+
+
+def _by_components(variable: Variable, factors: Sequence[Factor]) -> list[Factor]:
+    """Return one factor for those that each define some components, if they make up the whole."""
+    parts: dict[Factor, np.ndarray] = {}
+    for factor in (each for each in factors if isinstance(each, Normal)):
+        (operations, source), *others = factor.ports["out"].terms
+        if source is variable and not others and [x.kind for x in operations] == ["[]"]:
+            parts[factor] = np.eye(variable.size)[:, operations[0].by]
+    whole = parts and (np.hstack([*parts.values()]).sum(1) == 1).all()
+    if not whole or len({*map(_lag, parts)}) > 1 or any(factor.varying for factor in parts):
+        return [*parts]
+    terms = [
+        Term((*term.operations, Operation("@", Coefficient(E).resolved(()))), term.source)
+        for factor, E in parts.items()
+        for term in factor.ports["mean"].terms
+    ]
+    covs = [E @ square_matrix(f.ports["cov"], E.shape[1]) @ E.T for f, E in parts.items()]
+    cov = functools.reduce(np.add, covs).resolved((TIME, *variable.over))
+    joined = copy.copy(next(iter(parts)))
+    joined.ports = {"out": affine(variable), "mean": Affine(tuple(terms)), "cov": cov}
+    return [joined]
 
 
 def _gains(factor: Factor) -> list[Coefficient]:

@@ -9,9 +9,10 @@ from factorgraph.expressions.arithmetic import (
     expression,
     select,
 )
-from factorgraph.expressions.arrays import Choices, Coefficient, Parameter, Varying
+from factorgraph.expressions.arrays import Choices, Coefficient, Parameter
 from factorgraph.expressions.base import Affine, Expression, Operation, Term
 from factorgraph.expressions.formulas import Formula, ParameterTape
+from factorgraph.expressions.varying import Varying
 
 __all__ = [
     "Affine",

@@ -15,11 +15,12 @@ import numpy as np
 
 from factorgraph.coefficients import numbers, private
 from factorgraph.errors import GraphError, MissingRuleError
-from factorgraph.expressions.arrays import Choices, Coefficient, Parameter, Varying
+from factorgraph.expressions.arrays import Choices, Coefficient, Parameter
 from factorgraph.expressions.base import Affine, Expression, Operation, Term
 from factorgraph.expressions.formulas import Formula
 from factorgraph.expressions.operations import JOINING, MOVING, first_axis, is_named
 from factorgraph.expressions.tape import where
+from factorgraph.expressions.varying import Varying
 from factorgraph.indexes.matching import Labelled, is_a
 
 #: The most terms that a product is spread over, and the depth at which a sum of formulas stops

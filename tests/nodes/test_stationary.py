@@ -8,7 +8,7 @@ import factorgraph as fg
 from factorgraph.expressions import ParameterTape
 from factorgraph.nodes import Categorical, Nonlinear, Normal, Stationary
 
-BURN, KEPT = 150, 5
+BURN, KEPT = 80, 5
 P = fg.Parameter
 
 
@@ -38,13 +38,19 @@ def companion(g):
     return [Normal(x, drift, [P("q", 0.8), 0])]
 
 
+def components(g):
+    x = g.real("x", ["pos", "vel"], over="time")
+    turn = Normal(x["vel"], 1 + P("k", [-0.3, 0.4]) @ x.prev, P("q", 0.8))
+    return [turn, Normal(x["pos"], 0.5 * x.prev["pos"] + x.prev["vel"], 0)]
+
+
 def started(dynamics):
     g = fg.Graph()
     factors = dynamics(g)
     return g.add(Stationary(g["x"]), *factors)
 
 
-@pytest.mark.parametrize("dynamics", [autoregression, arma, coupled, companion])
+@pytest.mark.parametrize("dynamics", [autoregression, arma, coupled, companion, components])
 def test_real_chains_start_where_a_long_run_ends(dynamics):
     g, plain = started(dynamics), fg.Graph()
     plain.add(*dynamics(plain))
@@ -53,7 +59,7 @@ def test_real_chains_start_where_a_long_run_ends(dynamics):
             *(
                 Normal(variable.at(time=t), 0, 1e-2)
                 for t in range(
-                    {autoregression: 3, companion: 1}.get(
+                    {autoregression: 3, companion: 1, components: 1}.get(
                         dynamics, 2 if variable.name == "x" else 1
                     )
                 )

@@ -165,7 +165,7 @@ class Ascent:
 
     def _stale(self) -> bool:
         point, then = self._point, self._renewed
-        moved = abs(point.position - then.position) > self._reach
+        moved = self._age > 2 and abs(point.position - then.position) > self._reach
         return bool(
             abs(point.objective - then.objective) > self._renewing_gain
             or self._metric.centring

@@ -12,7 +12,7 @@ from factorgraph.engine import linalg
 from factorgraph.learning.surrogates import CONSTANT
 from factorgraph.schedules.fitting.covariances import Covariances, Stack, root
 from factorgraph.schedules.fitting.probabilities import Probabilities
-from factorgraph.schedules.fitting.terms import Terms, claimed
+from factorgraph.schedules.fitting.terms import PooledTerms, claimed
 from factorgraph.schedules.fitting.vector import Vector
 
 
@@ -27,7 +27,9 @@ class Chart:
         For each linear entry, the one that it must equal as part of a symmetric matrix, or itself.
     """
 
-    def __init__(self, vector: Vector, terms: Terms, start: np.ndarray, free: np.ndarray) -> None:
+    def __init__(
+        self, vector: Vector, terms: PooledTerms, start: np.ndarray, free: np.ndarray
+    ) -> None:
         self.start, p, free = start, len(start), free & (vector.lower < vector.upper)
         matrices = [term.entries for term in terms.covariances]
         rows = [term.entries for term in terms.counts if term.normalised]

@@ -137,7 +137,7 @@ class Search:
                 "array to learn."
             )
         likelihood = Likelihood(source, constraints)
-        with contextlib.closing(_Progress(self.progress)) as progress:
+        with contextlib.closing(_ProgressBar(self.progress)) as progress:
             outcomes = self._outcomes(likelihood, progress)
         best, vector = outcomes[0], likelihood.vector
         reached = [
@@ -190,7 +190,7 @@ class Search:
                 )
             warn_unconverged("The fit", cure)
 
-    def _outcomes(self, likelihood: Likelihood, progress: "_Progress") -> list[Outcome]:
+    def _outcomes(self, likelihood: Likelihood, progress: "_ProgressBar") -> list[Outcome]:
         def climb(start: Point) -> Outcome:
             progress.start += 1
             return Ascent(likelihood, start, self.tol, self.accelerate).run(
@@ -210,7 +210,7 @@ class Search:
         return found
 
 
-class _Progress:
+class _ProgressBar:
     """Reports each step on a bar, which by default opens only once the fit has taken a while."""
 
     def __init__(self, shown: bool | None) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.learning.surrogates import Quadratic
 from factorgraph.schedules.fitting.terms import TINY, claimed, pooled
-from factorgraph.schedules.fitting.vector import Slopes
+from factorgraph.schedules.fitting.vector import ComputedSlopes
 
 #: Up to this many unknowns a least-squares step is solved directly, and beyond by iteration.
 DIRECT = 400
@@ -27,7 +27,11 @@ class LeastSquares:
     """
 
     def __init__(
-        self, terms: Sequence[Quadratic], slopes: Slopes, free: np.ndarray, ridge: np.ndarray
+        self,
+        terms: Sequence[Quadratic],
+        slopes: ComputedSlopes,
+        free: np.ndarray,
+        ridge: np.ndarray,
     ) -> None:
         self._terms, self._slopes = [_compact(term) for term in terms], slopes
         self._ridge, self._size, p = ridge, slopes.size, len(free)

@@ -14,7 +14,7 @@ from factorgraph.schedules.fitting.chart import Chart
 from factorgraph.schedules.fitting.covariances import raised
 from factorgraph.schedules.fitting.differences import Differences
 from factorgraph.schedules.fitting.sources import Normaliser, Source
-from factorgraph.schedules.fitting.terms import Gatherer, Terms, claimed, pooled
+from factorgraph.schedules.fitting.terms import Gatherer, PooledTerms, claimed, pooled
 from factorgraph.schedules.fitting.vector import Numbers, Vector
 
 #: What values of the parameters that the graph or the data rule out can raise.
@@ -54,7 +54,7 @@ class Point(NamedTuple):
     w: np.ndarray
     numbers: Numbers
     statistics: Statistics
-    terms: Terms
+    terms: PooledTerms
     log_evidence: float
     objective: float
     position: np.ndarray
@@ -204,7 +204,7 @@ class Likelihood:
         w: np.ndarray,
         numbers: Numbers,
         statistics: Statistics,
-        terms: Terms,
+        terms: PooledTerms,
     ) -> Point:
         log_evidence, by_entry, expected = statistics.log_evidence, terms.gradient(w), None
         if self.normaliser is not None:
@@ -244,7 +244,7 @@ class Likelihood:
         near = room <= TOUCHING * np.where(self.roots, size, abs(self.chart.start - bound))
         return near & (push != 0) & ((room * abs(push) < LEFT) | self.roots)
 
-    def _pin(self, terms: Terms) -> bool:
+    def _pin(self, terms: PooledTerms) -> bool:
         """Tell whether any coordinate is differenced. One that has been stays so."""
         vector = self.vector
         pinned = [*terms.pinned, *(terms.singular() if self._computes else ())]
@@ -266,7 +266,7 @@ class Likelihood:
                     return True
         return False
 
-    def _pseudocounts(self, given: Any, terms: Terms) -> np.ndarray:
+    def _pseudocounts(self, given: Any, terms: PooledTerms) -> np.ndarray:
         vector = self.vector
         if given is None:
             return np.zeros(len(vector.start))
@@ -278,7 +278,7 @@ class Likelihood:
             raise GraphError(f"pseudocounts= applies to probabilities, and {name} is none.")
         return found * (self.chart.probabilities.free)
 
-    def _check(self, floor: np.ndarray, terms: Terms) -> None:
+    def _check(self, floor: np.ndarray, terms: PooledTerms) -> None:
         vector, chart, p = self.vector, self.chart, len(floor)
         if np.isnan(floor).all() and not self.ridge.any():
             return

@@ -13,7 +13,7 @@ from factorgraph.learning.surrogates import CONSTANT
 from factorgraph.schedules.fitting.covariances import CovarianceSteps
 from factorgraph.schedules.fitting.least_squares import LeastSquares
 from factorgraph.schedules.fitting.probabilities import ProbabilitySteps
-from factorgraph.schedules.fitting.terms import Terms, claimed, pooled, scoring
+from factorgraph.schedules.fitting.terms import PooledTerms, claimed, pooled, scoring
 
 if TYPE_CHECKING:
     from factorgraph.schedules.fitting.likelihood import Likelihood, Point
@@ -116,10 +116,10 @@ class Metric:
         return found
 
 
-def _split(terms: Terms, owned: np.ndarray) -> tuple[Terms, Terms]:
+def _split(terms: PooledTerms, owned: np.ndarray) -> tuple[PooledTerms, PooledTerms]:
     """Return the terms with only the entries that have closed forms, and with only the others."""
     own: Any
-    own, rest = Terms([], [], [], []), Terms(terms.quadratics, [], [], [])
+    own, rest = PooledTerms([], [], [], []), PooledTerms(terms.quadratics, [], [], [])
     for kind in (1, 2):
         for term in terms[kind]:
             closed = owned[term.entries]

@@ -32,7 +32,7 @@ def claimed(size: int, terms: Sequence[Any]) -> np.ndarray:
     return found[:-1]
 
 
-class Terms(NamedTuple):
+class PooledTerms(NamedTuple):
     """The terms by kind. A covariance that is zero off its diagonal comes as its variances."""
 
     quadratics: list[Quadratic]
@@ -94,7 +94,7 @@ def scoring(term: Scatter | Disturbance | Counts, w: np.ndarray, entries: np.nda
 
 
 class Gatherer:
-    """Turns statistics into `Terms`, keeping what does not change from one vector to the next."""
+    """Turns statistics into `PooledTerms`, keeping what does not change within a fit."""
 
     def __init__(self, vector: Vector) -> None:
         self._vector, self._learners = vector, learners(vector.template)
@@ -112,9 +112,9 @@ class Gatherer:
         numbers: Numbers,
         earlier: Numbers | None = None,
         plain: bool = False,
-    ) -> Terms:
+    ) -> PooledTerms:
         """Return the terms; `Cells` has the options. A factor without statistics is pinned."""
-        found = Terms([], [], [], [])
+        found = PooledTerms([], [], [], [])
         for i, (count, total) in self._every(statistics, found).items():
             learner, kept = self._learners[i[0]], self._kept[i[0]]
             cells = Cells(learner.grid, count, numbers, self._vector.positions, None, plain, kept)
@@ -124,7 +124,7 @@ class Gatherer:
                 found[_KINDS[type(term)]].append(_variances(term))
         return found
 
-    def _every(self, statistics: Statistics, found: Terms) -> Mapping[tuple[int, bool], Any]:
+    def _every(self, statistics: Statistics, found: PooledTerms) -> Mapping[tuple[int, bool], Any]:
         every = {(i, False): sums for i, sums in statistics.sums.items()}
         every |= {(i, True): sums for i, sums in statistics.adjoints.items()}
         for i in self._read.keys() - statistics.sums - statistics.adjoints.keys():

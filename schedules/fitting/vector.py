@@ -18,7 +18,7 @@ from factorgraph.variables import Ref
 Numbers = Mapping[Coefficient, np.ndarray]
 
 
-class Slopes(NamedTuple):
+class ComputedSlopes(NamedTuple):
     """The derivatives (computed, parameters) of some `computed` entries of an extended vector."""
 
     size: int
@@ -120,7 +120,7 @@ class Vector:
         p = len(self.start)
         return chosen[:p] | (self.indirect & chosen[p:].any())
 
-    def slopes(self, w: np.ndarray, terms: Sequence[Any]) -> Slopes:
+    def slopes(self, w: np.ndarray, terms: Sequence[Any]) -> ComputedSlopes:
         """Return rough derivatives of the computed entries in some terms, for their curvature."""
         p, read = len(self.start), np.zeros(self.size + 1, bool)
         for term in terms if self._tape.steps else ():
@@ -134,7 +134,7 @@ class Vector:
                     moved = self.extended(w[:p] + step * (np.arange(p) == i))
                     matrix[:, i] = (moved[computed] - w[computed]) / step
                     break
-        return Slopes(self.size, computed, matrix)
+        return ComputedSlopes(self.size, computed, matrix)
 
     def slopes_on_hidden(self) -> Iterator[np.ndarray]:
         """Yield the places of each array that multiplies a hidden real, with its columns last."""

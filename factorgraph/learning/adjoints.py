@@ -23,7 +23,7 @@ from factorgraph.messages.elimination import Factors
 from factorgraph.messages.gaussian import SETTLED, Gaussian
 
 
-class Shift(NamedTuple):
+class Displacement(NamedTuple):
     """The source of a shift. A Gaussian's root for it is a derivative, and adds no variance."""
 
     of: Hashable
@@ -55,14 +55,14 @@ def shifted(vector: Gaussian, slopes: Mapping[Hashable, Array]) -> Gaussian:
 
 def slopes_of(vector: Gaussian) -> dict[Hashable, Array]:
     """Return a vector's derivative by each shift that moves it."""
-    return {source: root for source, root in vector.roots.items() if isinstance(source, Shift)}
+    return {source: root for source, root in vector.roots.items() if isinstance(source, Displacement)}
 
 
 def unshifted(vector: Gaussian) -> Gaussian:
     """Return a vector without its shifts."""
 
     def random(roots: Mapping[Hashable, Array]) -> dict[Hashable, Array]:
-        return {source: root for source, root in roots.items() if not isinstance(source, Shift)}
+        return {source: root for source, root in roots.items() if not isinstance(source, Displacement)}
 
     extent = vector.extent._replace(roots=random(vector.extent.roots))
     return Gaussian(vector.mean, random(vector.roots), extent, vector.flat)

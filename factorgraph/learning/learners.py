@@ -16,7 +16,7 @@ from factorgraph.engine import derivatives, linalg, tree
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
-from factorgraph.learning.adjoints import Adjoint, Shift, shifted
+from factorgraph.learning.adjoints import Adjoint, Displacement, shifted
 from factorgraph.learning.cells import Cells, Grid
 from factorgraph.learning.design import second_moment
 from factorgraph.learning.residuals import Disturbances, Residuals, precision, scatter
@@ -30,14 +30,14 @@ from factorgraph.ports import port_values
 from factorgraph.template import Template
 
 #: The source of the one shift that a factor's own statistics see.
-SHIFT = Shift("noise")
+SHIFT = Displacement("noise")
 #: With more entries than this, only the diagonal of the scores' outer product is summed.
 MOST_PAIRED = 32
 #: The value of each of a factor's coefficients and references.
 Atom = Callable[[Any], Any]
 
 
-class Learner(ABC):
+class FactorLearner(ABC):
     """One factor's way to learn.
 
     Attributes
@@ -106,7 +106,7 @@ class Learner(ABC):
         raise NotImplementedError
 
 
-class Declared(Learner):
+class Declared(FactorLearner):
     """A node with `statistics` and `surrogates`."""
 
     def __init__(self, factor: Factor) -> None:
@@ -144,7 +144,7 @@ class Scores(NamedTuple):
     products: Array
 
 
-class Differentiated(Learner):
+class Differentiated(FactorLearner):
     """A node whose log density is differentiated by its coefficients, at points of the posterior.
 
     The covariance of those scores stands for the curvature (Berndt et al. 1974).
@@ -291,10 +291,10 @@ class Additive(Differentiated):
         return linalg.diagonal(second_moment(r, mean)).sum() + (G * V).sum() / 2
 
 
-def learners(template: Template) -> dict[int, Learner]:
+def learners(template: Template) -> dict[int, FactorLearner]:
     """Return the learner of each factor that has parameters and can have one, by its position."""
 
-    def make() -> dict[int, Learner]:
+    def make() -> dict[int, FactorLearner]:
         every = {
             i: _kind(f) for i, f in enumerate(template.factors) if any(map(_learned, f.atoms()))
         }
@@ -303,7 +303,7 @@ def learners(template: Template) -> dict[int, Learner]:
     return template.bound("learners", make)
 
 
-def _kind(factor: Factor) -> Callable[[Factor], Learner] | None:
+def _kind(factor: Factor) -> Callable[[Factor], FactorLearner] | None:
     if factor.has.statistics and not factor.varying:
         return Declared
     if factor.cov_port:

@@ -34,7 +34,7 @@ from factorgraph.schedules.chain.tallies import Tally
 from factorgraph.schedules.chain.work import Context, SliceWork, part
 from factorgraph.variables import Ref
 
-_PAST = adjoints.Shift(rules.PAST)
+_PAST = adjoints.Displacement(rules.PAST)
 
 
 def serves(grounding: Grounding) -> bool:
@@ -94,7 +94,7 @@ class DisturbancePass:
         queried = (rules.PAST,) * bool(past) + slots
         update = work.condition(clique, queried, source, past=past * (source is not None))
 
-        def adjoint(of: Hashable, shift: adjoints.Shift, size: int, responds: bool) -> Edge:
+        def adjoint(of: Hashable, shift: adjoints.Displacement, size: int, responds: bool) -> Edge:
             rule = functools.partial(_adjoint, shift, size, responds)
             args = [later, *work.conditioned]
             return work.send(f"adjoint({of})", "pull back", rule, args, Arrays())
@@ -115,7 +115,7 @@ class DisturbancePass:
         belief = work.send("posterior", "factor the covariance", rooted, args, Arrays())
         for tally in own:
             size, needed = tally.learner.size, regressors(tally)
-            found = adjoint(tally.instance, adjoints.Shift(tally.instance), size, bool(needed))
+            found = adjoint(tally.instance, adjoints.Displacement(tally.instance), size, bool(needed))
             beliefs = {x: Derived(_responding, belief, found, past, spans[x]) for x in needed}
             args = [found, work.levels[tally.instance]]
             work.sends.append(tally.send(tally.learner.disturbed, args, beliefs))
@@ -173,7 +173,7 @@ class _ShiftedWork(SliceWork):
             return vector
         n, slopes = self.tallies[members[0]].learner.size, {}
         for i, each in enumerate(members):
-            slopes[adjoints.Shift(each)] = np.eye(n, n * len(members), n * i)
+            slopes[adjoints.Displacement(each)] = np.eye(n, n * len(members), n * i)
             self.levels[each] = Derived(lambda v, at: v.mean[at : at + n], vector, n * i)
         return Derived(shifted, vector, slopes)
 
@@ -193,7 +193,7 @@ def _along_tangent(
 
 
 def _adjoint(
-    shift: adjoints.Shift,
+    shift: adjoints.Displacement,
     size: int,
     responds: bool,
     later: Adjoint | None,

@@ -14,7 +14,7 @@ from factorgraph.layout.sliced.families import SlotNaming
 from factorgraph.layout.sliced.grounding import Instance
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.layout.sliced.port_inputs import PortInputs
-from factorgraph.learning.learners import Learner
+from factorgraph.learning.learners import FactorLearner
 from factorgraph.learning.statistics import Sums
 
 
@@ -26,7 +26,7 @@ class Tally:
     """
 
     def __init__(
-        self, port_inputs: PortInputs, instance: Instance, learner: Learner, adjoint: bool
+        self, port_inputs: PortInputs, instance: Instance, learner: FactorLearner, adjoint: bool
     ) -> None:
         self.instance, self.learner, self.adjoint = instance, learner, adjoint
         self._port_inputs, grid, modes = port_inputs, learner.grid, instance.discretes

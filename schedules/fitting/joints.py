@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.learning.learners import Learner, learners
+from factorgraph.learning.learners import FactorLearner, learners
 from factorgraph.learning.statistics import Statistics, Sums
 from factorgraph.results.occurrences import Believed, believed
 from factorgraph.results.posterior import Posterior
@@ -23,7 +23,7 @@ def statistics(posterior: Posterior) -> Statistics:
     return Statistics(float(np.sum(posterior.log_evidence)), sums, posterior.exact)
 
 
-def _sums(occurrences: Believed, learner: Learner) -> Sums:
+def _sums(occurrences: Believed, learner: FactorLearner) -> Sums:
     """Return a factor's statistics, summed into cells."""
     grid, shape = learner.grid, occurrences.shape
     with np.errstate(all="ignore"):

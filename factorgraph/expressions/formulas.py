@@ -12,6 +12,7 @@ from factorgraph.engine import tree
 from factorgraph.errors import GraphError
 from factorgraph.expressions.base import Expression
 from factorgraph.expressions.operations import Placed, aligned, is_named, rule_for
+from factorgraph.expressions.stationarity import invertible, mirrored
 from factorgraph.expressions.tape import Current, Tape, unchanged
 from factorgraph.indexes.matching import Along, Labelled, MismatchError
 
@@ -234,6 +235,20 @@ class ParameterTape(Tape):
         if self.steps and not np.isfinite(vector[self._computed]).all():
             raise GraphError(f"A computed coefficient is not finite{self.described(vector)}.")
         return vector
+
+    def mirrored(self, free: np.ndarray) -> np.ndarray:
+        """Return free numbers with each moving average made invertible; the same array if all are.
+
+        The likelihood is alike on both sides of that border. A search that is reflected there
+        keeps its progress along it, where one that backs off would stall.
+        """
+        for at in (step.arguments[0] for step in self.steps if step.function is invertible):
+            try:
+                invertible(free[at] if at.ndim == 1 and at.max() < self.free else np.zeros(1))
+            except GraphError:
+                free = free.copy()
+                free[at] = mirrored(free[at]) if np.isfinite(free[at]).all() else free[at]
+        return free
 
     def described(self, vector: np.ndarray) -> str:
         """Return the values of the small parameters, to end a sentence with."""

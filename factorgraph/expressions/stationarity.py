@@ -154,6 +154,14 @@ def invertible(ma: np.ndarray) -> np.ndarray:
     return ma
 
 
+def mirrored(ma: np.ndarray) -> np.ndarray:
+    """Return the invertible moving average with the same autocorrelations as any other."""
+    roots = np.roots(np.r_[1.0, ma])
+    outside = abs(roots) > 1
+    roots[outside] = 1 / roots[outside].conj()
+    return np.poly(roots).real[1:]
+
+
 #: By their names in a saved file.
 STEPS = {
     stationary_covariance: "stationary covariance",

@@ -83,6 +83,13 @@ class Binding(ABC, Generic[Result]):
         self.runner.run(workspace, compiled)
         return workspace
 
+    def rerunner(self) -> Callable[[Problem, bool | None], Workspace]:
+        """Return a `run` for one caller's problems, which differ only in their parameters.
+
+        It may give the same workspace each time, so a result must not point into that.
+        """
+        return self.run
+
     def solve(self, problem: Problem, compiled: bool | None = None) -> Result:
         """Load, run and label."""
         return self.result(problem, self.run(problem, compiled))

@@ -115,7 +115,9 @@ class DisturbancePass:
         belief = work.send("posterior", "factor the covariance", rooted, args, Arrays())
         for tally in own:
             size, needed = tally.learner.size, regressors(tally)
-            found = adjoint(tally.instance, adjoints.Displacement(tally.instance), size, bool(needed))
+            found = adjoint(
+                tally.instance, adjoints.Displacement(tally.instance), size, bool(needed)
+            )
             beliefs = {x: Derived(_responding, belief, found, past, spans[x]) for x in needed}
             args = [found, work.levels[tally.instance]]
             work.sends.append(tally.send(tally.learner.disturbed, args, beliefs))

@@ -27,8 +27,13 @@ def statistics(
     return e_step(problem, schedule)(problem)
 
 
-def e_step(form: Problem, schedule: Schedule | None) -> Callable[[Problem], Statistics]:
-    """Return the function that gives the `statistics` of problems of the same form as `form`."""
+def e_step(
+    form: Problem, schedule: Schedule | None, keep: bool = False
+) -> Callable[[Problem], Statistics]:
+    """Return the function that gives the `statistics` of problems of the same form as `form`.
+
+    With `keep` they may differ from it only in their parameters, and it may hold on to memory.
+    """
     form.require_inputs()
     form.template.require_fixed_parameters("fg.fit")
     how = routing.for_statistics(shared(form), schedule).seeded()
@@ -36,10 +41,11 @@ def e_step(form: Problem, schedule: Schedule | None) -> Callable[[Problem], Stat
     summing = how.bind_statistics(twin(form)) if how.answers("statistics") else None
     if summing is not None:
         summing.runner.expect_many_runs()
+        run = summing.rerunner() if keep else summing.run
 
     def solve(problem: Problem) -> Statistics:
         if summing is not None:
-            return summing.result(problem, summing.run(twin(problem), problem.compiled))
+            return summing.result(problem, run(twin(problem), problem.compiled))
         posterior = how.bind(problem).solve(problem, problem.compiled)
         if how.smooths and how.answers("joints"):
             return joints.statistics(posterior)

@@ -118,7 +118,7 @@ class Metric:
 
 def _split(terms: PooledTerms, owned: np.ndarray) -> tuple[PooledTerms, PooledTerms]:
     """Return the terms with only the entries that have closed forms, and with only the others."""
-    own: Any
+    side: Any
     own, rest = PooledTerms([], [], [], []), PooledTerms(terms.quadratics, [], [], [])
     for kind in (1, 2):
         for term in terms[kind]:

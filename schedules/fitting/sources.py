@@ -21,6 +21,9 @@ from factorgraph.schedules.fitting import expectation
 from factorgraph.schedules.fitting.vector import Numbers
 from factorgraph.variables import TIME
 
+#: Up to this many sequences may each keep their memory from one pass to the next.
+FEW_SEQUENCES = 16
+
 
 class Source(ABC):
     """Independent parts of the data, wherever they are kept.
@@ -77,7 +80,8 @@ class Sequences(Source):
                 raise type(error)(f"{label}{error}") from None
         self.problem = self._problems[0]
         self._require_one_order()
-        self._steps = [expectation.e_step(each, schedule) for each in self._problems]
+        few = len(self._problems) <= FEW_SEQUENCES
+        self._steps = [expectation.e_step(each, schedule, few) for each in self._problems]
         #: Whether the schedule may read the parameters by name, as a user's can.
         self._by_name = schedule is not None and not schedule.answers("statistics")
 

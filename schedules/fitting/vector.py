@@ -101,7 +101,9 @@ class Vector:
         try:
             numbers = self.numbers(self.extended(theta))
             for factor, name, port in self._varying:
-                factor.clean(name, evaluate(port, [*map(example, port.atoms())], factor))
+                factor.clean(
+                    name, np.asarray(evaluate(port, [*map(example, port.atoms())], factor))
+                )
         except (GraphError, DataError):
             return False
         return True

@@ -221,6 +221,8 @@ class Ascent:
                 edge &= position != point.position
                 if short:  # of bounds at which there is no likelihood, or no gradient
                     position = position + 0.05 * edge * (point.position - position)
+            if (inside := likelihood.vector.mirrored(position)) is not position:
+                position, theta = inside, None
             promise = point.gradient @ (position - point.position)
             if not promise > -self._noise:  # a bound has cut off the part of the change that gains
                 share, theta = share / 4, None

@@ -50,7 +50,7 @@ class Vector:
         self._parameters, factors = self.template.parameters, self.template.all_factors
         self._tape = tape = ParameterTape.of(self.template)
         self.places, self.size, self.indirect = tape.places, tape.size, tape.indirect
-        self.pulled, self.extended = tape.backward, tape.forward
+        self.pulled, self.extended, self.mirrored = tape.backward, tape.forward, tape.mirrored
         self._parametric = [(f, c) for f in factors for c in f.coefficients if c.parameters]
         self.positions = _Positions({c: self._positions(c) for _, c in self._parametric})
         self.start = tape.vector({name: self._given(name) for name in problem.parameters})

@@ -105,6 +105,14 @@ def test_dynamic_factor_is_statsmodels(macro, error_order):
     assert_agrees(g, {"y": y[y.columns[::-1]]}, values, theirs.filter(vector))
 
 
+def test_an_overdifferenced_fit_reaches_the_top_and_stays_invertible():
+    y = np.random.default_rng(0).normal(size=100)
+    fit = fg.fit(models.arima((0, 2, 2)), {"y": y})
+    theirs = sm.tsa.SARIMAX(np.diff(y, 2), order=(0, 0, 2), enforce_invertibility=False)
+    assert fit.log_evidence > theirs.fit([-1.5, 0.6, 1.0], disp=0, maxiter=200).llf - 1e-3
+    assert abs(np.roots([1, *fit["ma"]])).max() < 1
+
+
 MISTAKES = {
     "no trend 'levl'.*'level'": lambda: models.structural("levl"),
     "season= must be a whole number": lambda: models.structural(season=12.5),

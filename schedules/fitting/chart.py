@@ -34,9 +34,13 @@ class Chart:
         matrices = [term.entries for term in terms.covariances]
         rows = [term.entries for term in terms.counts if term.normalised]
         known = claimed(vector.size, [*terms.covariances, *terms.counts])[:p]
-        for kind, at in vector.constrained(start, known):
-            (matrices if kind == "symmetric" else rows).append(at)
         self.mirror, stacks = np.arange(p), []
+        for kind, at in vector.constrained(start, known):
+            if kind == "symmetric":
+                self.mirror[at] = at.mT
+                free = free & free[self.mirror]
+            else:
+                (matrices if kind == "covariance" else rows).append(at)
         for at, whole in _distinct(matrices, 2, p):
             own = (at >= 0) & (at < p)
             self.mirror[at[own & own.mT]] = at.mT[own & own.mT]

@@ -68,7 +68,7 @@ def _log_evidence(vector: Vector, expect: Expect) -> Callable[[np.ndarray], floa
     def log_evidence(theta: np.ndarray) -> float:
         for kind, at in constrained:
             own = theta[at]
-            theta[at] = (own + own.mT) / 2 if kind == "symmetric" else own / own.sum(-1)[..., None]
+            theta[at] = own / own.sum(-1)[..., None] if kind == "shares" else (own + own.mT) / 2
         with contextlib.suppress(*REFUSALS):
             theta = vector.clipped(theta)
             numbers = vector.numbers(vector.extended(theta))

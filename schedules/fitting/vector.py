@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
+from factorgraph.engine import linalg
 from factorgraph.errors import DataError, GraphError, UnknownNameError
 from factorgraph.expressions import Coefficient, Parameter, ParameterTape, Varying
 from factorgraph.indexes.matching import Labelled, relabelled
@@ -85,8 +86,8 @@ class Vector:
             found[which] = clean(found[which])
         return found
 
-    def allows(self, theta: np.ndarray) -> bool:
-        """Tell whether every coefficient is defined at a vector, and its factor takes it.
+    def _tried(self, theta: np.ndarray, at: np.ndarray, value: np.ndarray) -> np.ndarray | None:
+        """Return all coefficients with another value at some places; None if a factor refuses it.
 
         One that is computed from inputs is tried at their largest row.
         """
@@ -98,15 +99,18 @@ class Vector:
             rows = rows.reshape(-1, atom.variable.size)
             return rows[np.argmax(abs(rows).sum(-1))]
 
+        theta = theta.copy()
+        theta[at] = value
         try:
             numbers = self.numbers(self.extended(theta))
+            found, inner = [], {x for *_, port in self._varying for x in port.atoms()}
             for factor, name, port in self._varying:
-                factor.clean(
-                    name, np.asarray(evaluate(port, [*map(example, port.atoms())], factor))
-                )
+                values = evaluate(port, [*map(example, port.atoms())], factor)
+                found.append(factor.clean(name, np.asarray(values)))
         except (GraphError, DataError):
-            return False
-        return True
+            return None
+        found += [numbers[which] for which in self.positions if which not in inner]
+        return np.concatenate([np.ravel(each) for each in found])
 
     def clipped(self, theta: np.ndarray) -> np.ndarray:
         """Return a vector without what round-off has put beyond a bound; raise if there is more."""
@@ -147,9 +151,10 @@ class Vector:
                     yield self.positions[slope] if slope.shape else self.positions[slope][..., None]
 
     def constrained(self, theta: np.ndarray, known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield the places of the parameters that must stay "symmetric", or keep rows of "shares".
+        """Yield the places of each parameter that is a "covariance", "symmetric" or "shares".
 
-        Their factors say so by refusing other values. Those with entries that are `known` are left.
+        Its factors say so by refusing other values, or by reading only a matrix's symmetric part.
+        Parameters with entries that are `known` are left out.
         """
         checked = self.indirect.copy()
         operands = (x for *_, port in self._varying for x in port.atoms() if x in self.positions)
@@ -159,14 +164,12 @@ class Vector:
         for at in self.places.values():
             if at.size < 2 or not checked[at].all() or known[at].any():
                 continue
-            value, moved = theta[at], theta.copy()
-            if at.ndim > 1 and at.shape[-1] == at.shape[-2] > 1 and (value == value.mT).all():
-                moved[at] = value * 1.001 + 1e-3 * np.tri(at.shape[-1], k=-1) * abs(value).max()
-                if not self.allows(moved) and self.allows(_with(theta, at, 0.999 * value)):
-                    yield "symmetric", at
-                    continue
-            shares = value.min() >= 0 and (abs(value.sum(-1) - 1) < 1e-6).all()
-            if shares and not self.allows(_with(theta, at, 0.999 * value)) and self.allows(theta):
+            value, tried = theta[at], functools.partial(self._tried, theta, at)
+            square = at.ndim > 1 and at.shape[-1] == at.shape[-2] > 1
+            if square and (value == value.mT).all() and _is_symmetric(value, tried):
+                positive = (linalg.diagonal(value) > 0).any() and tried(-value) is None
+                yield "covariance" if positive else "symmetric", at
+            elif _is_shares(value, tried):
                 yield "shares", at
 
     def values(self, theta: np.ndarray) -> dict[str, Any]:
@@ -267,7 +270,17 @@ class _Positions(dict[Coefficient, np.ndarray]):
         return np.broadcast_to(CONSTANT, which.values.array.shape)
 
 
-def _with(theta: np.ndarray, at: Any, values: Any) -> np.ndarray:
-    found = theta.copy()
-    found[at] = values
-    return found
+def _is_symmetric(value: np.ndarray, tried: Callable[[np.ndarray], np.ndarray | None]) -> bool:
+    """Tell whether a change below a matrix's diagonal is refused, or acts as one above it does."""
+    scale = np.sqrt(abs(linalg.diagonal(value))) if value.any() else np.ones(value.shape[:-1])
+    change = 1e-2 * np.tri(value.shape[-1], k=-1) * linalg.outer(scale, scale) / value.shape[-1]
+    base, below, above = (tried(value + each) for each in (0.0, change, change.mT))
+    if base is None or below is None or above is None:
+        return below is above and base is not None
+    return bool(abs(below - above).max() < 1e-8 * abs(below - base).max())
+
+
+def _is_shares(value: np.ndarray, tried: Callable[[np.ndarray], np.ndarray | None]) -> bool:
+    """Tell whether an array's rows sum to one, and are refused if they do not."""
+    rows = value.min() >= 0 and (abs(value.sum(-1) - 1) < 1e-6).all()
+    return bool(rows) and tried(0.999 * value) is None and tried(value) is not None

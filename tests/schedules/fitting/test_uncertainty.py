@@ -143,3 +143,10 @@ def test_a_covariance_that_inputs_scale_stays_symmetric_and_counts_its_triangle(
     fit = fg.fit(g, {"y": Y[:8], "dt": np.full(8, 2.0)}, compiled=False)
     np.testing.assert_allclose(fit["V"], Y[:8].T @ Y[:8] / 16, 1e-3)
     assert (fit.n_parameters, fit.unidentified) == (3, ())
+
+
+def test_a_matrix_of_which_only_the_symmetric_part_is_read_counts_its_triangle():
+    M = Parameter("M", np.zeros((2, 2)))
+    fit = fg.fit(sample_of(0.0, 9 * np.eye(2) + M + M.T, 2), {"y": Y[:8]}, compiled=False)
+    np.testing.assert_allclose(2 * fit["M"], Y[:8].T @ Y[:8] / 8 - 9 * np.eye(2), 1e-3)
+    assert (fit.n_parameters, fit.unidentified) == (3, ())

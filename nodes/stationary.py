@@ -101,7 +101,7 @@ def _dynamics(first: Variable, factors: Sequence[Factor]) -> dict[Variable, Fact
         if started := [f for f in own if _own(f).step is not None and f.defines is not None]:
             raise GraphError(f"{started[0]} starts {variable} already. Keep one of the two.")
         own = [f for f in own if f.defines is not None] or own or _by_components(variable, factors)
-        if len(own) != 1 or not isinstance(own[0], kind) or getattr(_own(own[0]), "delay", 1):
+        if len(own) != 1 or not isinstance(own[0], kind) or getattr(_own(own[0]), "delay", True):
             raise GraphError(
                 f"the stationary distribution of {variable} needs one {kind.__name__} that defines "
                 f"the whole of it at each step, and there is {own or 'none'}."

@@ -132,10 +132,9 @@ class StudentT(Independent):
         def more(noise: Misses, x: Array) -> tuple[Array, Array]:
             return -noise.slopes(x)[0] * x, -2 * noise.log(x) / (noise.dof + 1)
 
-        slopes, rest = Slopes.of(terms := self.terms(**ports), regressors, more)
-        return TailSums(
-            slopes, 1.0 * terms.seen, *rest, np.full((), 1.0 * isinstance(ports["out"], Gaussian))
-        )
+        slopes, (squares, tails) = Slopes.of(terms := self.terms(**ports), regressors, more)
+        hidden = np.full((), 1.0 * isinstance(ports["out"], Gaussian))
+        return TailSums(slopes, 1.0 * terms.seen, squares, tails, hidden)
 
     def surrogates(self, total: TailSums, cells: Cells) -> list[Surrogate]:
         """Reweighted least squares, EM's step for the scale, and scoring for the log of `dof`."""

@@ -139,10 +139,10 @@ def one_at_a_time(
 
     def sweep(_: Array, state: tuple[Tree, ...]) -> tuple[Tree, ...]:
         def step(i: Array, carry: Tree) -> tuple[Tree, GaussianSite]:
-            (column, extent), own, site = tree.apply(
+            (column, extent), (offset, own, read, later), site = tree.apply(
                 lambda x: entry(x, i), (columns, each, state[1])
             )
-            found, site, change = _update(carry[0], match, column, extent, *own, site)
+            found, site, change = _update(carry[0], match, column, extent, offset, own, read, later, site)
             return (found, np.maximum(carry[1], change.max())), site
 
         (found, change), new = scan(p, step, (state[0], np.zeros(())))
@@ -171,7 +171,8 @@ def _update(
 ) -> tuple[Reweighted, GaussianSite, Array]:
     """Replace one output's site. Also return how far the output moved, or one for a first site."""
     shift, G, flat = before.belief
-    r, mean = np.matvec(G, column), offset + np.vecdot(shift, column)
+    r: Array = np.matvec(G, column)
+    mean = offset + np.vecdot(shift, column)
     free: Array = np.False_
     if flat is not None:
         r = np.where(flat, cleared(r, 1e2 * np.matvec(abs(G), extent)), r)

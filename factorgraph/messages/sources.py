@@ -142,7 +142,9 @@ def one_at_a_time(
             (column, extent), (offset, own, read, later), site = tree.apply(
                 lambda x: entry(x, i), (columns, each, state[1])
             )
-            found, site, change = _update(carry[0], match, column, extent, offset, own, read, later, site)
+            found, site, change = _update(
+                carry[0], match, column, extent, offset, own, read, later, site
+            )
             return (found, np.maximum(carry[1], change.max())), site
 
         (found, change), new = scan(p, step, (state[0], np.zeros(())))

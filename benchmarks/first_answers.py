@@ -3,7 +3,7 @@
     python benchmarks/first_answers.py [words in a job's name ...]
 
 Each figure is from a new process, and runs from the built graph to the answer. The jobs are long
-enough to be compiled.
+enough to be compiled. Processor time is summed over the cores, and moves less on a busy machine.
 """
 
 import functools
@@ -167,19 +167,22 @@ JOBS = dict(
 
 def in_new_process(name, cache):
     env = {**os.environ, "FACTORGRAPH_CACHE": cache}
-    return float(subprocess.check_output([sys.executable, __file__, "--one", name], env=env))
+    output = subprocess.check_output([sys.executable, __file__, "--one", name], env=env)
+    return [f"{float(seconds):.2f} s" for seconds in output.split()]
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         import xarray  # noqa: F401  (its import is no part of the wait for a kernel)
 
-        call, began = JOBS[sys.argv[2]](), time.perf_counter()
+        call = JOBS[sys.argv[2]]()
+        began, used = time.perf_counter(), time.process_time()
         call()
-        print(time.perf_counter() - began)
+        print(time.perf_counter() - began, time.process_time() - used)
     else:
-        print("| Job | Empty cache | Filled cache |\n|---|---|---|")
+        print("| Job | Empty cache | Processor time | Filled cache | Processor time |")
+        print("|---" * 5 + "|")
         for name in (name for name in JOBS if all(word in name for word in sys.argv[1:])):
             with tempfile.TemporaryDirectory() as cache:
                 empty, filled = (in_new_process(name, cache) for _ in range(2))
-            print(f"| {name} | {empty:.2f} s | {filled:.2f} s |", flush=True)
+            print("|", " | ".join([name, *empty, *filled]), "|", flush=True)

@@ -71,6 +71,13 @@ class InferenceRules(Protocol):
     ) -> "tuple[Gaussian, Reweighted]":
         """As `reweighted`, where the belief holds the Gaussian from `forward` for the factor."""
 
+    def second_order(self, **ports: "Gaussian | Array") -> "tuple[Gaussian, Array, Array, Array, Array]":
+        """Return the `argument`, and four arrays for the log density's terms at its mean.
+
+        They are each term's value, its slope, the curvature of a parabola that a search may trust
+        far from the peak, and its own curvature. All are zero for a term without a reading.
+        """
+
     def outgoing(
         self, incoming: Array, combine: Callable[[Array, Array], Array], **coefficients: Array
     ) -> Array:
@@ -147,6 +154,7 @@ class Capabilities(NamedTuple):
     reweighted: bool = False
     argument: bool = False
     corrected: bool = False
+    second_order: bool = False
     outgoing: bool = False
     draw: bool = False
     tangent: bool = False

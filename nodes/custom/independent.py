@@ -125,6 +125,14 @@ class Independent(Factor):
         """What the terms are functions of."""
         return self._terms_by_output(members, ports).argument
 
+    def second_order(self, **ports: Any) -> tuple[Gaussian, Array, Array, Array, Array]:
+        """The argument, and at its mean each term's log, slope, weight and curvature."""
+        x, likelihood, constant, seen = self._terms_by_output(0, ports)
+        slope, weight = likelihood.slopes(x.mean)
+        parts = likelihood.log(x.mean) + constant, slope, weight
+        log, slope, weight = (np.where(seen, part, 0.0) for part in parts)
+        return x, log, slope, weight, self._curvature(likelihood, slope, weight)
+
     def reweighted(
         self, members: int = 0, ahead: Ahead | None = None, **ports: Any
     ) -> tuple[Gaussian, Reweighted]:
@@ -139,6 +147,10 @@ class Independent(Factor):
         whole = stack([port for port in ports.values() if isinstance(port, Gaussian)])
         whole = found.moved(whole, argument, "tilted")
         return found.log_mass, whole.mean, whole.cov
+
+    def _curvature(self, likelihood: Any, slope: Array, weight: Array) -> Array:
+        """Return minus each term's second derivative, given the likelihood's `slopes`."""
+        return weight
 
     def _terms_by_output(self, members: int, ports: dict[str, Any]) -> Terms:
         """Return the terms with an argument for each, those of a plate's `members` end to end."""

@@ -40,7 +40,7 @@ def bind(problem: Problem) -> "Marginals | Pruned":
         except TooLargeError as refusal:
             return Pruned(problem, _whole, refusal)
 
-    return problem.template.bound(_key(problem), make)
+    return problem.template.bound(pattern_key(problem), make)
 
 
 def _whole(problem: Problem) -> "Marginals":
@@ -79,7 +79,8 @@ class _Planner:
         return not layout.any_real and plan.tree.work < PLANNING_ENTRIES * layout.count
 
 
-def _key(problem: Problem) -> tuple[Any, ...]:
+def pattern_key(problem: Problem) -> tuple[Any, ...]:
+    """Return what a plan depends on besides the graph: the sizes, and where the gaps are."""
     gaps = []
     for name, (batch, kind) in problem.observed.items():
         if kind != "none":

@@ -18,6 +18,19 @@ from factorgraph.messages.rows import Rows
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
 
 
+def whitened(found: Residual) -> Rows:
+    """Turn each row's noise into one standard normal, or into none. It can be traced."""
+    slopes, offset, root = found
+    T = triangularise(root, abs(root), root.shape[-1])[0]
+    pivots, whitener = diagonal(T), upper_inverse(T).mT
+    plain = join([slopes, -offset[..., None]], -1, 2)
+    values, extent = whitener @ plain, abs(whitener) @ abs(plain)
+    values = join([cleared(values[..., :-1], extent[..., :-1]), values[..., -1:]], -1, 2)
+    noisy = pivots != 0
+    log_scale = -np.log(np.where(noisy, abs(pivots), 1.0)) - HALF_LOG_TWO_PI * noisy
+    return Rows(values, extent, ~noisy, log_scale.sum(-1, keepdims=True))
+
+
 class GroupEquations:
     """The equations of a group of linear-Gaussian factors, whose columns are known or hidden alike.
 
@@ -36,11 +49,7 @@ class GroupEquations:
 
     def __init__(self, group: Group, pattern: Pattern) -> None:
         factor, layout, discrete = group.factor, group.layout, np.array(group.discrete)
-        if not group.linear:
-            raise MissingRuleError(
-                f"{group.origin(0)} is not linear-Gaussian, so it has no exact rule for a hidden "
-                "real variable. Give data for what it reads, or use an approximate schedule."
-            )
+        self._require_rule(group)
         known = pattern.known[group.sites[0]]
         self.group, self._selectors = group, np.flatnonzero(discrete & known).tolist()
         self._selectors += [column for column in group.scheduling if known[column]]
@@ -58,10 +67,7 @@ class GroupEquations:
 
         If the batch has `shared` matrices, its members are right-hand sides of one system.
         """
-        numbers, known = evidence.given(self.group, self._selectors)
-        own = not known and not self.group.overridden(evidence.problem)
-        own = own and all(map(operator.is_, numbers, self.group.own_numbers))
-        rows = self._own if own else self._whitened(residual(self.group, numbers, known))
+        rows = self._about_zero(evidence)
         readings = np.where(self._known, evidence.readings[:, self.cells], 0.0)
         readings = np.expand_dims(readings, tuple(range(2, 2 + self.modes.shape[1])))
         matrix, sizes = rows.values[..., :-1], rows.extent[..., :-1]
@@ -73,21 +79,25 @@ class GroupEquations:
         values, extent = join([matrix, sides[0]], -1, 2), join([sizes, sides[1]], -1, 2)
         return Rows(values, extent, rows.exact, rows.log_scale)
 
+    def _require_rule(self, group: Group) -> None:
+        if not group.linear:
+            raise MissingRuleError(
+                f"{group.origin(0)} is not linear-Gaussian, so it has no exact rule for a hidden "
+                "real variable. Give data for what it reads, or use an approximate schedule."
+            )
+
+    def _about_zero(self, evidence: Evidence) -> Rows:
+        """Return the rows in all the cells, known or not."""
+        numbers, known = evidence.given(self.group, self._selectors)
+        own = not known and not self.group.overridden(evidence.problem)
+        own = own and all(map(operator.is_, numbers, self.group.own_numbers))
+        return self._own if own else self._whitened(residual(self.group, numbers, known))
+
     @functools.cached_property
     def _own(self) -> Rows:
         return self._whitened(residual(self.group, self.group.own_numbers))
 
     def _whitened(self, found: Residual) -> Rows:
-        """Turn each row's noise into one standard normal, or into none."""
-        slopes, offset, root = found
-        with np.errstate(all="ignore"):
-            T = triangularise(root, abs(root), root.shape[-1])[0]
-        pivots, whitener = diagonal(T), upper_inverse(T).mT
-        plain = join([slopes, -offset[..., None]], -1, 2)
-        values, extent = whitener @ plain, abs(whitener) @ abs(plain)
-        values[..., :-1] = cleared(values[..., :-1], extent[..., :-1])
-        noisy = pivots != 0
-        log_scale = -np.log(np.where(noisy, abs(pivots), 1.0)) - HALF_LOG_TWO_PI * noisy
         count = self.group.count
 
         def by_member(array: np.ndarray) -> np.ndarray:
@@ -95,13 +105,14 @@ class GroupEquations:
                 return np.broadcast_to(array, (1, count, *array.shape[1:]))
             return array.reshape(-1, count, *array.shape[1:])
 
-        parts = values, extent, ~noisy, log_scale.sum(-1, keepdims=True)
-        rows = Rows(*map(by_member, parts))
+        with np.errstate(all="ignore"):
+            rows = Rows(*map(by_member, whitened(found)))
         if not rows.exact.any():
             return rows
-        order = self._order().reshape(count, *[1] * (rows.exact.ndim - 3), -1)
+        order = self._order.reshape(count, *[1] * (rows.exact.ndim - 3), -1)
         return rows._replace(exact=rows.exact * order)
 
+    @functools.cached_property
     def _order(self) -> np.ndarray:
         """Return each row's place among the exact ones. Those that define a hidden real lead."""
         layout, child = self.group.layout, self.group.child
@@ -125,6 +136,8 @@ class ReadingEquations:
         """Return ``x = reading``, or ``0 = 0`` where there is none."""
         readings = evidence.readings[:, self.cells]
         seen = ~np.isnan(readings)
+        if evidence.point is not None:
+            readings = readings - evidence.point[:, self.cells]
         values = np.stack([seen, np.where(seen, readings, 0.0)], -1)
         return Rows(values, abs(values), seen * self._order, np.zeros(seen.shape))
 

@@ -1,21 +1,34 @@
 """The data in flat arrays, and which sites they remove from the graph."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.layout.flat import Group, Sites
+from factorgraph.messages.angles import wrapped
+
+
+@dataclass(frozen=True)
+class Centred(Problem):
+    """A problem whose unknowns are deviations from a `point` (batch, cells), which has the data."""
+
+    point: np.ndarray
 
 
 class Evidence(NamedTuple):
-    """A problem's `states` (batch, sites) and `readings` (batch, cells), from member `first` on."""
+    """A problem's `states` (batch, sites) and `readings` (batch, cells), from member `first` on.
+
+    `point` is that of a `Centred` problem.
+    """
 
     problem: Problem
     states: np.ndarray
     readings: np.ndarray
     first: int = 0
+    point: np.ndarray | None = None
 
     @classmethod
     def of(cls, layout: Sites, problem: Problem) -> "Evidence":
@@ -23,13 +36,27 @@ class Evidence(NamedTuple):
         states = layout.states(problem)
         states[:, layout.single] = 0
         readings = layout.readings(problem) if layout.any_real else np.empty((len(states), 0))
-        return cls(problem, states, readings)
+        return cls(problem, states, readings, 0, problem.point if isinstance(problem, Centred) else None)
 
     def parts(self, members: int) -> Iterator["Evidence"]:
         """Yield the batch, so many members at a time."""
         for first in range(0, len(self.states), members):
-            rows = slice(first, first + members)
-            yield Evidence(self.problem, self.states[rows], self.readings[rows], first)
+            yield self.take(slice(first, first + members))._replace(first=first)
+
+    def take(self, members: slice | np.ndarray) -> "Evidence":
+        """Return some members of the batch."""
+        point = None if self.point is None else self.point[members]
+        return Evidence(self.problem, self.states[members], self.readings[members], 0, point)
+
+    def origin(self, layout: Sites, pattern: "Pattern") -> np.ndarray:
+        """Return what takes the unknown cells from deviations to values: (batch or 1, cells)."""
+        if self.point is None:
+            return np.zeros((1, layout.cells))
+        found = np.where(pattern.known_cells, 0.0, self.point)
+        for name, periods in self.problem.template.periods.items():
+            own = found[:, layout.cells_of(name)]
+            own[...] = wrapped(own, np.resize(periods, own.shape[1]))
+        return found
 
     def given(
         self, group: Group, columns: Sequence[int]

@@ -10,6 +10,7 @@ import numpy as np
 
 from factorgraph import memory
 from factorgraph.layout.flat import Group, Sites
+from factorgraph.layout.flat.groups import alike
 from factorgraph.messages.rows import Embedding, Rows
 from factorgraph.schedules.junction.cliques import COLLAPSE, WORKING_COPIES, Clique, plan_cliques
 from factorgraph.schedules.junction.equations import GroupEquations, ReadingEquations
@@ -64,8 +65,8 @@ class GaussianForest:
 
     Parameters
     ----------
-    groups
-        The factors that read a hidden real, split so that a column's sites are all known or not.
+    equations
+        Those of the factors that read a hidden real.
     together
         Hidden real sites and modes that must share a clique, for a joint belief.
     two_way
@@ -75,6 +76,8 @@ class GaussianForest:
     ----------
     ordered, roots
         All the cliques, children first, and those without a parent.
+    homes
+        For each of the `sources`: the number of the clique that each instance's rows go to.
     nbytes
         The memory that one member of a batch takes.
     """
@@ -82,15 +85,13 @@ class GaussianForest:
     def __init__(
         self,
         layout: Sites,
-        groups: Sequence[Group],
+        equations: Sequence[GroupEquations],
         pattern: Pattern,
         together: Sequence[tuple[Scope, Scope]],
         two_way: bool,
     ) -> None:
         self.layout, self.pattern, self.two_way = layout, pattern, two_way
-        self.sources: list[GroupEquations | ReadingEquations] = [
-            GroupEquations(each, pattern) for each in groups
-        ]
+        self.sources: list[GroupEquations | ReadingEquations] = list(equations)
         if len(maybe := np.flatnonzero(pattern.maybe_cells)):
             self.sources.append(ReadingEquations(maybe, layout))
         hidden = np.flatnonzero(~layout.discrete & ~pattern.known).tolist()
@@ -102,16 +103,16 @@ class GaussianForest:
         self._cells = {
             s: [c for c in range(starts[s], starts[s + 1]) if unknown[c]] for s in hidden
         }
-        scopes = [
-            [s for s in row if s in self._cells] for x in self.sources for row in x.reals.tolist()
-        ]
-        modes = [row for each in self.sources for row in each.modes.tolist()]
+        reals = [each.reals[:, ~pattern.known[each.reals[0]]] for each in self.sources]
+        # Tuples of integers, unlike lists, are no work for the garbage collector.
+        scopes = [row for each in reals for row in zip(*each.T.tolist(), strict=True)]
+        modes = [tuple(row) for each in self.sources for row in each.modes.tolist()]
         found, self._rank = plan_cliques(
             layout,
             [*scopes, *(reals for reals, _ in together)],
             [*modes, *(states for _, states in together)],
             {site: len(cells) for site, cells in self._cells.items()},
-            self._parents(groups),
+            self._parents([each.group for each in equations]),
             two_way,
         )
         for planned in reversed(found) if two_way else ():
@@ -134,7 +135,12 @@ class GaussianForest:
         self.ordered = list(made.values())
         self.roots = [clique for clique in self.ordered if not clique.shared]
         self._home = {site: clique for clique in self.ordered for site in clique.own}
-        self._place(iter(scopes))
+        ranks, numbers = np.zeros((2, layout.count), int)
+        ranks[list(self._rank)] = list(self._rank.values())
+        for number, clique in enumerate(self.ordered):
+            numbers[clique.own] = number
+        self.homes = [numbers[x[np.arange(len(x)), ranks[x].argmin(1)]] for x in reals]
+        self._place()
         mixed = any(root.modes for root in self.roots)
         #: Whether the members of a batch have the same matrices.
         self.shared = not mixed and not any(source.varies for source in self.sources)
@@ -157,8 +163,11 @@ class GaussianForest:
     def own_rows(self, evidence: Evidence, shared: bool) -> Iterator[Rows]:
         """Yield the rows of the factors in each clique."""
         batch = len(evidence.states)
-        lead, sides = (1, batch) if shared else (batch, 1)
         sources = [each.rows(evidence, shared) for each in self.sources]
+        return self.placed(sources, *((1, batch) if shared else (batch, 1)))
+
+    def placed(self, sources: Sequence[Rows], lead: int, sides: int) -> Iterator[Rows]:
+        """Yield each clique's rows from those of the `sources`, for `lead` systems with `sides`."""
         for clique in self.ordered:
             n = len(clique.cells)
             values, extent = np.zeros((2, lead, *clique.shape, clique.height, n + sides))
@@ -197,28 +206,28 @@ class GaussianForest:
         """Return the hidden real parents of each hidden site that has just one distribution."""
         found: dict[int, list[list[int]]] = {}
         for group in groups:
-            if (column := group.child) is not None:
+            if (column := group.child) is not None and group.sites[0, column] in self._cells:
                 for row in group.sites.tolist():
                     found.setdefault(row.pop(column), []).append(row)
         return {
             child: [site for site in each[0] if site in self._cells]
             for child, each in found.items()
-            if len(each) == 1 and child in self._cells
+            if len(each) == 1
         }
 
-    def _place(self, scopes: Iterator[list[int]]) -> None:
+    def _place(self) -> None:
         """Give each instance its rows, in the clique where its first site is eliminated."""
         for number, source in enumerate(self.sources):
-            placed: dict[tuple[GaussianClique, Scope], list[int]] = {}
-            for i, modes in enumerate(source.modes.tolist()):
-                placed.setdefault((self.home(next(scopes)), tuple(modes)), []).append(i)
-            for (clique, states), instances in placed.items():
+            keys = np.column_stack([self.homes[number], source.modes])
+            for instances in alike(keys):
+                home, *modes = keys[instances[0]].tolist()
+                clique, states = self.ordered[home], tuple(modes)
                 link = clique.link(source.cells[instances], states)
                 count = len(instances) * source.height
                 lines = np.arange(clique.height, clique.height + count).reshape(len(instances), -1)
                 axes = tuple(2 + i for i in sorted(range(len(states)), key=states.__getitem__))
                 where = axes, link.modes, lines, link.columns[:, None]
-                clique.placements.append(Placement(number, np.array(instances), *where))
+                clique.placements.append(Placement(number, instances, *where))
                 clique.height += count
 
     def _require_room(self) -> int:

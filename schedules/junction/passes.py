@@ -1,6 +1,6 @@
 """The passes over the Gaussian cliques: inward, and back by conditionals or by messages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,18 +27,32 @@ class UnstableError(Exception):
 class Inward:
     """One inward pass: each clique's `conditionals`, and each root's log `weights` (batch, modes).
 
-    `rng` shifts each row by a draw of its own noise, which makes the posterior mean a sample.
+    Where the pass back sends messages too, it has the cliques' `own` rows and their `messages`.
     """
 
-    def __init__(
-        self, forest: GaussianForest, evidence: Evidence, rng: np.random.Generator | None = None
-    ) -> None:
+    def __init__(self) -> None:
         self.conditionals: dict[GaussianClique, Conditional] = {}
         self.messages: dict[GaussianClique, Rows] = {}
         self.own: dict[GaussianClique, Rows] = {}
-        for clique, own in zip(
-            forest.ordered, forest.own_rows(evidence, forest.shared), strict=True
-        ):
+        self.weights: list[np.ndarray] = []
+
+    @classmethod
+    def of(
+        cls, forest: GaussianForest, evidence: Evidence, rng: np.random.Generator | None = None
+    ) -> "Inward":
+        """Eliminate a graph's rows.
+
+        `rng` shifts each row by a draw of its own noise, which makes the posterior mean a sample.
+        """
+        return cls.by_rows(forest, forest.own_rows(evidence, forest.shared), rng)
+
+    @classmethod
+    def by_rows(
+        cls, forest: GaussianForest, every: Iterable[Rows], rng: np.random.Generator | None = None
+    ) -> "Inward":
+        """Eliminate some rows for each clique."""
+        self = cls()
+        for clique, own in zip(forest.ordered, every, strict=True):
             if rng is not None:
                 sides = own.values[..., len(clique.cells) :]
                 sides += rng.standard_normal(sides.shape) * (own.exact[..., None] == 0)
@@ -49,7 +63,8 @@ class Inward:
             if forest.two_way:
                 self.own[clique] = own
         weights = [np.moveaxis(self.messages[root].log_scale, -1, 0) for root in forest.roots]
-        self.weights = [each.reshape(len(evidence.states), -1) for each in weights]
+        self.weights = [each.reshape(len(each) * each.shape[1], -1) for each in weights]
+        return self
 
 
 def outward(

@@ -14,6 +14,7 @@ from factorgraph.layout.flat.linear import true_evidence
 from factorgraph.layout.flat.sites import batch_place
 from factorgraph.messages.rows import Conditional
 from factorgraph.schedules.junction import passes
+from factorgraph.schedules.junction.equations import GroupEquations
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
 from factorgraph.schedules.junction.gaussian_cliques import GaussianClique, GaussianForest
 from factorgraph.schedules.junction.leaves import Leaves
@@ -58,6 +59,9 @@ class TreePlan:
         question, the number of the tree's answer that is its posterior.
     """
 
+    #: What turns a group of factors into rows.
+    equations = GroupEquations
+
     def __init__(
         self,
         flat: Flat,
@@ -84,7 +88,8 @@ class TreePlan:
         if is_real.any():
             gaussian = [part for part in parts if is_real[part.sites[0]].any()]
             together = [(reals, modes) for reals, modes in self.questions if reals]
-            self.forest = forest = GaussianForest(layout, gaussian, pattern, together, two_way)
+            sources = [self.equations(part, pattern) for part in gaussian]
+            self.forest = forest = GaussianForest(layout, sources, pattern, together, two_way)
             self.root_leaves = {x: leaves.blank(x.modes, forest.mentions(x)) for x in forest.roots}
         asking = {modes for reals, modes in self.questions if modes and not reals}
         self.question_leaves = {modes: leaves.blank(modes) for modes in sorted(asking)}
@@ -114,11 +119,11 @@ class TreePlan:
     @functools.cached_property
     def two_way(self) -> "TreePlan":
         """The plan to turn to after an `UnstableError`."""
-        return TreePlan(self._flat, self.pattern, self.asked, self.tree.order, two_way=True)
+        return type(self)(self._flat, self.pattern, self.asked, self.tree.order, two_way=True)
 
     def asking(self, asked: Sequence[np.ndarray]) -> "TreePlan":
         """Return the plan for some joint beliefs, in this order of elimination if it serves."""
-        return TreePlan(self._flat, self.pattern, asked, self.tree.order)
+        return type(self)(self._flat, self.pattern, asked, self.tree.order)
 
     def loads(self, evidence: Evidence, keeping: bool = False) -> Iterator[Loaded]:
         """Eliminate the reals, for one part of the batch at a time.
@@ -129,10 +134,14 @@ class TreePlan:
         for part in evidence.parts(max(PART_BYTES // (nbytes + 1), 1)):
             logs, inward = self.leaves.load(part), None
             if self.forest:
-                inward = passes.Inward(self.forest, part)
+                inward = self.inward(self.forest, part)
                 self.fill(logs, inward.weights)
             conditionals = inward.conditionals if inward else {}
             yield Loaded(part, conditionals, logs, self.leaves.centre(logs), inward)
+
+    def inward(self, forest: GaussianForest, evidence: Evidence) -> passes.Inward:
+        """Return the inward pass over the Gaussian cliques."""
+        return passes.Inward.of(forest, evidence)
 
     def fill(self, logs: np.ndarray, weights: Sequence[np.ndarray]) -> None:
         """Put the log weights of the forest's roots, each (batch, entries), among the leaves'."""

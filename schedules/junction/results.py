@@ -48,6 +48,7 @@ def marginals(
         if own.free is not None:
             free = np.zeros(shape) if free is None else free
             free[:, places] = own.free[:, i, j]
+    mean += evidence.origin(layout, plan.pattern)
     return FlatBeliefs(probs, mean, cov, free)
 
 
@@ -110,6 +111,8 @@ def _joint(
             record(row, *rows.narrowed(link, weights, moments))
     if discrete.all():
         return FlatBeliefs(probs)
+    origin = evidence.origin(layout, plan.pattern)[:, cells]
+    mean += np.expand_dims(origin, tuple(range(2, len(shape))))
     return FlatBeliefs(probs if discrete.any() else None, mean, cov, free if free.any() else None)
 
 

@@ -42,6 +42,7 @@ def samples(
             answers = tables.normalised(tables.posteriors(loaded.logs, problem.compiled)[1])
             draw = _by_conditionals if plan.stable(loaded, answers) else _by_perturbation
             draw(plan, loaded, states[:, members], reals[:, members], rng)
+            reals[:, members] += loaded.evidence.origin(layout, plan.pattern)
     values = by_variable(layout, many, states.reshape(-1, layout.count))
     for variable in layout.variables:
         if variable.kind == "real" and not problem.complete(variable.name):
@@ -68,13 +69,13 @@ def _by_perturbation(
     plan: TreePlan, loaded: Loaded, states: np.ndarray, reals: np.ndarray, rng: np.random.Generator
 ) -> None:
     """Do the same through the means of problems with noise added (Papandreou and Yuille 2010)."""
-    forest, (problem, *seen, _) = plan.two_way.forest, loaded.evidence
+    forest = plan.two_way.forest
     assert forest is not None
-    repeated = Evidence(problem, *(np.tile(each, (len(states), 1)) for each in seen))  # type: ignore[arg-type]
+    repeated = loaded.evidence.take(np.tile(np.arange(states.shape[1]), len(states)))
     for part in repeated.parts(max(PART_BYTES // forest.nbytes, 1)):
         rows = np.arange(len(part.states))
         draws, members = np.divmod(part.first + rows, states.shape[1])
-        inward, unused = passes.Inward(forest, part, rng), dict.fromkeys(forest.roots, np.ones(1))
+        inward, unused = passes.Inward.of(forest, part, rng), dict.fromkeys(forest.roots, np.ones(1))
         for clique, _, moments in passes.both_ways(forest, inward, unused):
             mean = moments.mean[(rows, *(states[draws, members, mode] for mode in clique.modes))]
             own = clique.cells[: clique.count]

@@ -1,0 +1,210 @@
+"""The search as a program, and the posterior that it ends with."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from factorgraph.data.problem import Problem
+from factorgraph.engine import tree
+from factorgraph.engine.program import Edge, Program, Repeat, Send
+from factorgraph.engine.trace import RECORDER, TraceError
+from factorgraph.engine.tree import Spec
+from factorgraph.engine.workspace import Workspace
+from factorgraph.errors import DataError, FactorGraphError, warn_unconverged
+from factorgraph.families import scalar
+from factorgraph.layout.flat import Flat
+from factorgraph.layout.flat.sites import batch_place
+from factorgraph.messages.rows import Rows
+from factorgraph.schedules.base import Binding
+from factorgraph.schedules.gauss_newton import families, search, start
+from factorgraph.schedules.gauss_newton.plan import TangentPlan
+from factorgraph.schedules.gauss_newton.search import CONVERGED, SEARCHING, STALLED, Estimate
+from factorgraph.schedules.gauss_newton.tangents import Tangents
+from factorgraph.schedules.junction.binding import Marginals, pattern_key
+from factorgraph.schedules.junction.evidence import Centred, Evidence, Pattern
+from factorgraph.schedules.junction.posterior import TreePosterior
+from factorgraph.schedules.junction.sends import InterpretedRunner
+
+ITERATION = "iteration"
+
+
+def in_numpy(rule: Callable[..., Any], *args: Any) -> Any:
+    """Call a rule that has loops and compiled parts of its own, and so is never traced."""
+    if RECORDER.get() is not None:
+        raise TraceError("it runs a junction tree")
+    return rule(*args)
+
+
+def with_outputs(problem: Problem) -> Problem:
+    """Return a problem in which outputs without data have gaps instead, which a factor skips."""
+    outputs = [problem.template.variables[name] for name in problem.template.outputs]
+    blank = {
+        v.name: np.full((*(problem.axes.sizes[dim] for dim in v.over), v.size), np.nan)
+        for v in outputs
+        if v.name not in problem.values
+    }
+    return problem.with_values(blank, ()) if blank else problem
+
+
+class ModeSearch(Binding):
+    """Gauss-Newton iterations, and then Laplace's approximation where they end.
+
+    Attributes
+    ----------
+    guess
+        By name, as for `GaussNewton`; or an array (batch, cells), with NaN where it says nothing.
+    """
+
+    guess: Mapping[str, Any] | np.ndarray
+
+    def __init__(self, laplace: Marginals, problem: Problem, iterations: int, tol: float) -> None:
+        assert isinstance(plan := laplace.plan, TangentPlan)
+        self.laplace, self.plan, self.iterations, self.tol = laplace, plan, iterations, tol
+        self._form = replace(problem, values={}, given={}, numbers={})
+        template, evidence = problem.template, Evidence.of(plan.layout, problem)
+        # Any other coefficient has the graph's own numbers in every call.
+        self._coefficients = [
+            which
+            for factor in template.factors
+            for which in factor.coefficients
+            if which.parameters or which.values.dims or which in problem.numbers
+        ]
+        numbers = [problem.number(which) for which in self._coefficients]
+        self._given = Edge("given", tree.spec_of((evidence.states, evidence.readings, numbers)))
+        like = tree.spec_of(Estimate.at(evidence.readings))
+        self.estimate = Edge("estimate", like, view=families.EstimateFamily(plan, problem))
+        finished = Edge("finished", Spec((), bool), view=scalar("finished", bool))
+        state, lines, body = [self._given, self.estimate], [], []
+        for source in plan.tangents:
+            view = families.TangentFamily(source, problem)
+            lines.append(Edge(f"{source.group} -> {view.receivers}", view=view))
+            rule = functools.partial(in_numpy, self._linearise, source)
+            body.append(Send("linearise", rule, state, lines[-1], source=source.group.origin(0)))
+        rule = functools.partial(in_numpy, self._advance)
+        body.append(Send("eliminate, or shorten the step", rule, [*state, lines], self.estimate))
+        body.append(Send("check", _finished, [self.estimate], finished, bookkeeping=True))
+        self.runner = InterpretedRunner(Program([Repeat(ITERATION, body, until=finished)]))
+
+    @classmethod
+    def of(cls, problem: Problem, guess: Any, iterations: int, tol: float) -> "ModeSearch":
+        """Return the search for a problem's pattern of evidence, which the graph keeps."""
+        problem = with_outputs(problem)
+        key = TangentPlan, pattern_key(problem)
+
+        def planned() -> Marginals:
+            problem.require_inputs()
+            flat = Flat.of(problem)
+            pattern = Pattern.of(flat.sites, Evidence.of(flat.sites, problem))
+            return Marginals(functools.partial(TangentPlan, flat, pattern), problem.batch)
+
+        laplace = problem.template.bound(key, planned)
+        found = copy.copy(problem.template.bound((key, problem.batch_shape, problem.compiled, iterations, tol), lambda: cls(laplace, problem, iterations, tol)))
+        found.guess = guess
+        return found
+
+    def load(self, problem: Problem) -> Workspace:
+        """Return a workspace that holds a problem's data and numbers, and the point to start at."""
+        problem, layout, guess = with_outputs(problem), self.plan.layout, self.guess
+        evidence = Evidence.of(layout, problem)
+        values = guess if isinstance(guess, np.ndarray) else start.guessed(layout, problem, guess)
+        values = np.where(np.isnan(evidence.readings), values, evidence.readings)
+        if not isinstance(guess, np.ndarray):
+            values = start.smoothed(layout, problem, values)
+        with np.errstate(all="ignore"):
+            point = start.completed(self.plan, evidence, values)
+        numbers = [problem.number(which) for which in self._coefficients]
+        given = {self._given: (evidence.states, evidence.readings, numbers)}
+        return self.runner.workspace(
+            {ITERATION: self.iterations}, given | {self.estimate: Estimate.at(point)}
+        )
+
+    def result(self, problem: Problem, workspace: Workspace) -> "LaplacePosterior":
+        """Return the beliefs about the last accepted point, and warn unless that is a mode."""
+        estimate = tree.apply(np.copy, workspace[self.estimate])
+        self.warn(problem, estimate)
+        return self.posterior(problem, estimate.point, estimate.status, estimate.iterations, estimate.length)
+
+    def warn(self, problem: Problem, estimate: Estimate) -> None:
+        """Warn if a search has not converged, unless its length was fixed."""
+        if self.tol and len(failed := np.flatnonzero(estimate.status != CONVERGED)):
+            i = failed[0]
+            why = f"A further step would be {estimate.length[i]:.2g} standard deviations long"
+            if estimate.violations[i, 0] > 0:
+                why = "Some relations without noise do not hold, and may contradict each other"
+            cure = "Give a better guess=, or allow more iterations."
+            if estimate.status[i] == STALLED:
+                cure = "No part of it helps: a function may have a kink or a jump there."
+            warn_unconverged(f"GaussNewton{batch_place(problem, i)}", f"{why}. {cure}")
+
+    def posterior(
+        self, problem: Problem, point: np.ndarray, status: Any, iterations: Any, length: Any
+    ) -> "LaplacePosterior":
+        """Return Laplace's approximation at a point, with how each member's search ended."""
+        parts = {f.name: getattr(with_outputs(problem), f.name) for f in fields(Problem)}
+        found = LaplacePosterior.__new__(LaplacePosterior)
+        vars(found).update(vars(self.laplace.solve(Centred(**parts, point=point), problem.compiled)))
+        found.problem, found.point, found.search = Problem(**parts), point, self
+        found.exact = all(each.group.linear for each in self.plan.tangents)
+        found.converged = bool((status == CONVERGED).all())
+        found.iterations, found.residual = int(iterations.max()), float(length.max())
+        return found
+
+    def _evidence(self, given: Any, estimate: Estimate) -> tuple[Evidence, Any]:
+        """Return the members that are still searching, at their trial points, and which they are."""
+        states, readings, arrays = given
+        pairs = zip(self._coefficients, arrays, strict=True)
+        numbers = {which: x for which, x in pairs if not np.array_equal(x, which.values.array)}
+        whole = Evidence(replace(self._form, numbers=numbers), states, readings, 0, estimate.trial)
+        members = np.flatnonzero(estimate.status == SEARCHING)
+        return whole.take(members), members
+
+    def _linearise(self, source: Tangents, given: Any, estimate: Estimate) -> families.Tangent:
+        (evidence, members), faults = self._evidence(given, estimate), list[FactorGraphError]()
+        rows: Rows = source.about(evidence, estimate.near[members], faults=faults)
+        if not estimate.iterations.any() and not np.isfinite(rows.log_scale + rows.values[..., -1]).all():
+            cause = str(faults[0]).partition(", so the")[0] if faults else f"{source.group} is not finite"
+            raise DataError(f"{cause}, where the search starts. Give GaussNewton a better guess=.")
+        return families.Tangent(rows, members)
+
+    def _advance(self, given: Any, old: Estimate, lines: Sequence[families.Tangent]) -> Estimate:
+        if not lines:
+            return old._replace(status=np.full_like(old.status, CONVERGED), length=0.0 * old.share)
+        (evidence, members), new = self._evidence(given, old), tree.apply(np.copy, old)
+        own = Estimate(*(x[members] for x in old))
+        found = search.advanced(self.plan, self.tol, evidence, own, [x.rows for x in lines])
+        for into, values in zip(new, found, strict=True):
+            into[members] = values
+        return new
+
+
+def _finished(estimate: Estimate) -> Any:
+    return (estimate.status != SEARCHING).all()
+
+
+class LaplacePosterior(TreePosterior):
+    """Gaussian beliefs about the mode, `point`. `log_evidence` is Laplace's approximation.
+
+    `iterations` counts the points that were tried, and `residual` is the length of the last step
+    in standard deviations. In a batch they are the largest.
+    """
+
+    point: np.ndarray
+    search: ModeSearch
+
+    def _extended(self, longer: Problem) -> "LaplacePosterior":
+        self.require_unedited("A forecast")
+        old, new = self.search.plan.layout, Flat.of(longer).sites
+        guess = np.full((len(self.point), new.cells), np.nan)
+        for v in old.variables:
+            past = self.point[:, old.cells_of(v.name)].reshape(-1, *old.shape(v), v.size)
+            more = [(0, b - a) for a, b in zip(old.shape(v), new.shape(v), strict=True)]
+            whole = np.pad(past, [(0, 0), *more, (0, 0)], constant_values=np.nan)
+            guess[:, new.cells_of(v.name)] = whole.reshape(len(guess), -1)
+        found: LaplacePosterior = ModeSearch.of(longer, guess, self.search.iterations, self.search.tol).solve(longer)
+        return found
+
+

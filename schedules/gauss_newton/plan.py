@@ -1,0 +1,82 @@
+"""A junction tree whose rows are tangents: for the steps of a search, and the beliefs at its end."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from factorgraph.engine.linalg import join
+from factorgraph.errors import FactorGraphError
+from factorgraph.messages.rows import Rows
+from factorgraph.schedules.gauss_newton.tangents import Tangents
+from factorgraph.schedules.junction.evidence import Evidence
+from factorgraph.schedules.junction.gaussian_cliques import GaussianForest
+from factorgraph.schedules.junction.normal_equations import NormalEquations, squared_columns
+from factorgraph.schedules.junction.passes import Inward
+from factorgraph.schedules.junction.plan import PART_BYTES, TreePlan
+
+#: The relative round-off that a step may have, which the next corrects; and that beliefs may have.
+STEP_ERROR, BELIEF_ERROR = 1e-4, 1e-6
+#: The beliefs of a tree with fewer cliques come from rotations, which then take no time.
+MANY_CLIQUES = 50
+
+
+class TangentPlan(TreePlan):
+    """The plan for a `Centred` problem, whose beliefs are Laplace's approximation."""
+
+    equations = Tangents
+
+    @functools.cached_property
+    def tangents(self) -> list[Tangents]:
+        """The forest's sources that are factors."""
+        return [x for x in (self.forest.sources if self.forest else ()) if isinstance(x, Tangents)]
+
+    def inward(self, forest: GaussianForest, evidence: Evidence) -> Inward:
+        """Return the inward pass at the mode."""
+        sources = [each.rows(evidence, False) for each in forest.sources]
+        quick = len(forest.ordered) >= MANY_CLIQUES and not forest.two_way
+        found = self._normal.inward(sources, BELIEF_ERROR) if quick else None
+        return found or Inward.by_rows(forest, forest.placed(sources, len(evidence.states), 1))
+
+    def linearised(
+        self, evidence: Evidence, near: np.ndarray, faults: list[FactorGraphError] | None
+    ) -> list[Rows]:
+        """Return the rows of each of `tangents`; see `Tangents.about`."""
+        return [each.about(evidence, near, faults=faults) for each in self.tangents]
+
+    def step(self, evidence: Evidence, tangents: Sequence[Rows], damping: np.ndarray) -> np.ndarray:
+        """Return the deviations (batch, cells) that fit some rows best; zero along flat directions.
+
+        `damping` (batch,) holds each back by that share of its own precision, as Marquardt does.
+        """
+        forest, step = self.forest, np.zeros(evidence.readings.shape)
+        assert forest is not None
+        for part in evidence.parts(max(PART_BYTES // forest.nbytes, 1)):
+            members = slice(part.first, part.first + len(part.states))
+            sources = [Rows(*(x[members] for x in rows)) for rows in tangents]
+            sources += [each.rows(part, False) for each in forest.sources[len(sources) :]]
+            found = self._normal.inward(sources, STEP_ERROR, damping[members])
+            found = found or Inward.by_rows(forest, _damped(forest, sources, damping[members]))
+            own = step[members]
+            for clique, (offset, gain, *_) in reversed(found.conditionals.items()):
+                rest = np.vecmat(own[:, clique.cells[clique.count :]], gain)
+                own[:, clique.cells[: clique.count]] = offset + rest
+        return np.where(np.isnan(evidence.readings), step, 0.0)
+
+    @functools.cached_property
+    def _normal(self) -> NormalEquations:
+        assert self.forest is not None
+        return NormalEquations(self.forest)
+
+
+def _damped(forest: GaussianForest, sources: Sequence[Rows], damping: np.ndarray) -> Iterator[Rows]:
+    """Yield each clique's rows, and any that draw its own cells toward zero."""
+    every = forest.placed(sources, len(damping), 1)
+    if not damping.any():
+        yield from every
+        return
+    weights = np.sqrt(damping[:, None] * squared_columns(forest, sources))
+    for clique, (values, extent, exact, log_scale) in zip(forest.ordered, every, strict=True):
+        more = weights[:, clique.cells[: clique.count], None] * np.eye(clique.count, values.shape[-1])
+        exact = np.pad(exact, [(0, 0), (0, clique.count)])
+        yield Rows(join([values, more], -2, 2), join([extent, more], -2, 2), exact, log_scale)

@@ -1,0 +1,159 @@
+"""The rules of the search: whether to accept a trial point, and where to try next.
+
+Each iteration linearises at one trial point. If that is accepted, its rows give the next step, and
+otherwise the last step is shortened. Every array starts with the batch, whose members go their own
+ways. Rows without noise are constraints: a point is accepted unless a recent one had both a lower
+cost and a smaller violation, as in the filter of Fletcher and Leyffer.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from factorgraph.engine import tree
+from factorgraph.messages.rows import Rows
+from factorgraph.schedules.gauss_newton.plan import TangentPlan
+from factorgraph.schedules.junction.evidence import Evidence
+
+SEARCHING, CONVERGED, STALLED = range(3)
+#: How many accepted points a trial is held against.
+REMEMBERED = 8
+#: The round-off in a residual, and what a constraint may miss by, as shares of their terms.
+ROUND_OFF, MET = 4e-16, 1e-12
+#: Damping starts from the first of these, and ends below the second.
+FIRST_DAMPING, LAST_DAMPING = 1e-4, 1e-7
+#: A search stalls where this share of a step is still too much.
+SHORTEST = 1e-10
+#: Once a step moves no residual by more standard deviations, robust terms get their curvature.
+NEAR = 0.3
+
+
+class Estimate(NamedTuple):
+    """The latest accepted `point`, from which ``point + share * step`` is to be tried.
+
+    `length` is that of the step in standard deviations, and `slope` the cost's along it. `costs`
+    and `violations` are those of the latest accepted points, newest first.
+    """
+
+    point: np.ndarray
+    step: np.ndarray
+    share: np.ndarray
+    length: np.ndarray
+    slope: np.ndarray
+    damping: np.ndarray
+    near: np.ndarray
+    costs: np.ndarray
+    violations: np.ndarray
+    status: np.ndarray
+    iterations: np.ndarray
+
+    @classmethod
+    def at(cls, point: np.ndarray) -> "Estimate":
+        """Return the state before any iteration."""
+        n = len(point)
+        zeros, never = np.zeros((2, n)), np.full((2, n, REMEMBERED), np.inf)
+        step, share, length = np.zeros(point.shape), np.ones(n), np.full(n, np.inf)
+        return cls(point, step, share, length, *zeros, np.zeros(n, bool), *never, *np.zeros((2, n), int))
+
+    @property
+    def trial(self) -> np.ndarray:
+        """The point to linearise at next."""
+        return self.point + self.share[:, None] * self.step
+
+
+class Measures(NamedTuple):
+    """What some rows say of their point, and of a step from it.
+
+    `cost` is minus the log density, which round-off may move by `slack`. `floor` is the length of
+    a step that round-off alone would cause, and `largest` the step's largest change to a residual.
+    """
+
+    cost: np.ndarray
+    slack: np.ndarray
+    violation: np.ndarray
+    slope: np.ndarray
+    length: np.ndarray
+    floor: np.ndarray
+    largest: np.ndarray
+
+
+def measures(
+    plan: TangentPlan, evidence: Evidence, tangents: Sequence[Rows], step: np.ndarray
+) -> Measures:
+    """Sum over the rows. A missing reading just follows its prediction, and so has no cost."""
+    sums, largest = np.zeros((6, len(step))), np.zeros(len(step))
+    for source, (values, extent, exact, log_scale) in zip(plan.tangents, tangents, strict=True):
+        along, right, size = np.take(step, source.cells, 1), values[..., -1], extent[..., -1]
+        moved, cost = np.einsum("...ij,...j", values[..., :-1], along), -log_scale[..., 0]
+        if exact.any():
+            allowed = MET * (size + np.matvec(extent[..., :-1], abs(along)))
+            sums[2] += np.where(exact, np.maximum(abs(right) - allowed, 0.0), 0.0).sum((1, 2))
+            right, size, moved = (np.where(exact, 0.0, x) for x in (right, size, moved))
+        sums[4:] += _dot(moved, moved), _dot(size, size) * ROUND_OFF**2
+        largest = np.maximum(largest, abs(moved).max((1, 2)))
+        group, template = source.group, evidence.problem.template
+        if (child := group.child) in source.hidden and all(len(template.refs[f.defines.variable.name]) == 1 for f in group.origins):
+            cells = group.layout.cells_at(group.sites[:, child])
+            read = ~np.isnan(evidence.readings[:, cells]).all(-1)
+            cost, right = cost * read, right * read[..., None]
+        sums[0] += cost.sum(1)
+        sums[1] += 10 * ROUND_OFF * (abs(cost).sum(1) + _dot(abs(right), size))
+        sums[3] -= _dot(right, moved)
+    return Measures(*sums[:4], *np.sqrt(sums[4:]), largest)
+
+
+def advanced(
+    plan: TangentPlan, tol: float, evidence: Evidence, old: Estimate, tangents: Sequence[Rows]
+) -> Estimate:
+    """Return the next state of some members, given their rows at the trial point."""
+    here, share = measures(plan, evidence, tangents, old.step), old.share
+    feasible = (here.violation == 0) & (old.violations[:, 0] == 0)
+    short = feasible & (share * old.length < 1)
+    # Noise that depends on the point moves the cost in ways that no step foresees.
+    steady = all(x.group.linear or x.group.factor.additive for x in plan.tangents)
+    slack = np.where(short & (not steady), np.inf, here.slack)
+    worse = (here.cost - slack)[:, None] > old.costs
+    worse &= here.violation[:, None] >= (1 - 1e-4 * share[:, None]) * old.violations
+    # Near the mode the cost has too few digits to tell a good step from a bad one. Slopes do.
+    least = share * old.slope / (old.slope - here.slope)
+    overshot = short & (old.slope < 0) & (here.slope > -0.5 * old.slope)
+    finite = np.isfinite(here.cost + here.violation + here.slope)
+    accepted = finite & ~worse.any(1) & ~overshot
+    shorter = np.where(overshot, np.maximum(least, 0.1 * share), 0.3 * share)
+    new = tree.apply(np.copy, old)._replace(share=shorter, iterations=old.iterations + 1)
+    new.status[~accepted & (shorter < SHORTEST)] = STALLED
+    if not accepted.any():
+        return new
+    damping = np.where(share < 0.25, np.maximum(10 * old.damping, FIRST_DAMPING), old.damping)
+    damping = np.where(share >= 1, damping / 30, damping)
+    damping[(damping < LAST_DAMPING) | (old.length <= tol + here.floor)] = 0.0
+    # Where a step fell well short of the least cost along it, so will the next.
+    slow = short & (least > 1.5) & (damping + old.damping == 0)
+    share = np.where(slow, np.minimum(least, 4.0), 1.0)
+    chosen = slice(None) if accepted.all() else np.flatnonzero(accepted)
+    evidence, damping = evidence.take(chosen), damping[chosen]
+    tangents = [Rows(*(x[chosen] for x in rows)) for rows in tangents]
+    step = plan.step(evidence, tangents, damping)
+    there = measures(plan, evidence, tangents, step)
+    done = (there.length <= tol + there.floor) & (there.violation == 0) & (damping == 0)
+    found = Estimate(
+        old.trial[chosen] + done[:, None] * step,
+        ~done[:, None] * step,
+        share[chosen],
+        there.length,
+        there.slope,
+        damping,
+        there.largest < NEAR,
+        np.column_stack([there.cost, old.costs[chosen, :-1]]),
+        np.column_stack([there.violation, old.violations[chosen, :-1]]),
+        np.where(done, CONVERGED, SEARCHING),
+        new.iterations[chosen],
+    )
+    for into, values in zip(new, found, strict=True):
+        into[chosen] = values
+    return new
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("bij,bij->b", a, b)

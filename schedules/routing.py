@@ -23,6 +23,7 @@ from factorgraph.errors import (
 )
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.grounding import ONCE, Shape
+from factorgraph.layout.walk import has_loop
 from factorgraph.results.beliefs import Belief
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
@@ -113,6 +114,10 @@ def for_marginals(problem: Problem, schedule: Schedule | None = None) -> Schedul
         from factorgraph.schedules.variational.schedule import Variational
 
         return Variational()
+    if problem.template.nonlinear and _needs_a_search(problem):
+        from factorgraph.schedules.gauss_newton.schedule import GaussNewton
+
+        return GaussNewton()
     if _static_and_nonlinear(problem):
         return _approximation(problem)
     if TIME in problem.template.dims:
@@ -322,6 +327,62 @@ def _approximation(problem: Problem) -> Schedule:
         return ForwardBackward()
     leaves = all(variable.over or len(template.refs[variable.name]) == 1 for _, variable in hidden)
     return propagation if leaves or propagation.bind(problem).network.tree else ForwardBackward()
+
+
+def _needs_a_search(problem: Problem) -> bool:
+    """Tell whether functions of unknown reals meet a flat prior, or lie on loops.
+
+    Matching moments needs proper beliefs, and around loops it counts readings twice. A mode with
+    Laplace's approximation does neither.
+    """
+    template = problem.template
+    plates = (problem.axes.sizes[dim] for dim in template.dims if dim != TIME)
+
+    def decide() -> bool:
+        hidden = {v for k, v in template.variables.items() if v.kind != "input" and not problem.settled(k)}
+        factors = [f for f in template.factors if any(r.variable in hidden for r in f.refs)]
+        curved = [f for f in factors if not f.linear and not f.has.second_order]
+        if not curved or not all(f.has.tangent for f in curved):
+            return False
+        if any(v.kind == "discrete" for v in hidden):
+            return False
+        if TIME not in template.dims:
+            return _flat_or_loopy(problem, hidden)
+        if any(len({ref.step for ref in f.refs if ref.variable in hidden} - {None}) > 1 for f in curved):
+            return True
+        first = [f.defines for f in factors if f.defines and not any(ref.delay for ref in f.refs)]
+        if {ref.variable for ref in first} >= hidden:
+            return False
+        try:
+            ForwardBackward().bind(problem)
+        except ScheduleError:
+            return True
+        return False
+
+    return template.bound(("needs a search", problem.form, *plates), decide)
+
+
+def _flat_or_loopy(problem: Problem, hidden: set[Variable]) -> bool:
+    """Tell whether only functions read some site, or they close loops that one pass cannot take."""
+    from factorgraph.layout.flat import Flat
+
+    flat, template = Flat.of(problem), problem.template
+    leaves = {f.defines.variable.name for f in template.factors if f.defines}
+    leaves = {name for name in leaves if len(template.refs[name]) == 1}
+    inner = flat.sites.mask({v.name for v in hidden} - leaves)
+    read, held = np.zeros((2, flat.sites.count), bool)
+    for group in flat.groups:
+        read[group.sites] = True
+        own = slice(None) if group.linear or group.factor.has.second_order else group.child
+        held[group.sites[:, own if own is not None else []]] = True
+    if (inner & read & ~held).any():
+        return True
+    curved = [g for g in flat.split(inner) if not g.linear and inner[g.sites[0]].sum() > 1]
+    defining = all(g.child is not None and inner[g.sites[0, g.child]] for g in curved)
+    if not curved or (defining and inner.sum() <= SEVERAL_SLOTS and not any(r.picks for g in curved for r in g.factor.refs)):
+        return False
+    rows = (g.sites[:, inner[g.sites[0]]].tolist() for g in flat.split(inner))
+    return has_loop(row for each in rows for row in each)
 
 
 def _static_and_nonlinear(problem: Problem) -> bool:

@@ -1,4 +1,4 @@
-"""The order in which to visit factors so that each comes after its parents."""
+"""Walks over factors: each after its parents, and in search of a loop."""
 
 import heapq
 import itertools
@@ -8,6 +8,24 @@ from typing import Literal, TypeVar
 
 F = TypeVar("F", bound=Hashable)
 V = TypeVar("V", bound=Hashable)
+
+
+def has_loop(scopes: Iterable[Iterable[V]]) -> bool:
+    """Tell whether factors over some sets of variables close a loop. Equal sets count once."""
+    above, seen = dict[V, V](), set[frozenset[V]]()
+
+    def root(v: V) -> V:
+        while above.setdefault(v, v) != v:
+            above[v] = v = above[above[v]]
+        return v
+
+    for scope in map(frozenset, scopes):
+        if scope not in seen:
+            seen.add(scope)
+            if len(roots := {root(v) for v in scope}) < len(scope):
+                return True
+            above |= dict.fromkeys(roots, next(iter(roots))) if roots else {}
+    return False
 
 
 def parents_first(

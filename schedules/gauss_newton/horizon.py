@@ -247,6 +247,7 @@ class MovingHorizon(Recurrence[HorizonStep]):
     schedule: Any
 
     snapshot = HorizonSnapshot
+    rereads = True
 
     def program(self, problem: Problem, t: int) -> HorizonStep:
         """Return the step."""

@@ -71,7 +71,9 @@ class InferenceRules(Protocol):
     ) -> "tuple[Gaussian, Reweighted]":
         """As `reweighted`, where the belief holds the Gaussian from `forward` for the factor."""
 
-    def second_order(self, **ports: "Gaussian | Array") -> "tuple[Gaussian, Array, Array, Array, Array]":
+    def second_order(
+        self, **ports: "Gaussian | Array"
+    ) -> "tuple[Gaussian, Array, Array, Array, Array]":
         """Return the `argument`, and four arrays for the log density's terms at its mean.
 
         They are each term's value, its slope, the curvature of a parabola that a search may trust

@@ -161,6 +161,9 @@ class StudentT(Independent):
                 found.append(Quadratic(at, gradient, np.ones((1, 1)), curvature, count.sum()))
         return found
 
+    def _curvature(self, likelihood: Misses, slope: Array, weight: Array) -> Array:
+        return weight - 2 * slope * slope / (likelihood.dof + 1)
+
     def _misses(self, scale: Array, dof: Array) -> Misses:
         """Return the scale and the degrees of freedom, each with an axis of components."""
         given = {"scale": scale, "dof": dof}

@@ -339,7 +339,9 @@ def _needs_a_search(problem: Problem) -> bool:
     plates = (problem.axes.sizes[dim] for dim in template.dims if dim != TIME)
 
     def decide() -> bool:
-        hidden = {v for k, v in template.variables.items() if v.kind != "input" and not problem.settled(k)}
+        hidden = {
+            v for k, v in template.variables.items() if v.kind != "input" and not problem.settled(k)
+        }
         factors = [f for f in template.factors if any(r.variable in hidden for r in f.refs)]
         curved = [f for f in factors if not f.linear and not f.has.second_order]
         if not curved or not all(f.has.tangent for f in curved):
@@ -348,7 +350,9 @@ def _needs_a_search(problem: Problem) -> bool:
             return False
         if TIME not in template.dims:
             return _flat_or_loopy(problem, hidden)
-        if any(len({ref.step for ref in f.refs if ref.variable in hidden} - {None}) > 1 for f in curved):
+        if any(
+            len({ref.step for ref in f.refs if ref.variable in hidden} - {None}) > 1 for f in curved
+        ):
             return True
         first = [f.defines for f in factors if f.defines and not any(ref.delay for ref in f.refs)]
         if {ref.variable for ref in first} >= hidden:
@@ -379,7 +383,11 @@ def _flat_or_loopy(problem: Problem, hidden: set[Variable]) -> bool:
         return True
     curved = [g for g in flat.split(inner) if not g.linear and inner[g.sites[0]].sum() > 1]
     defining = all(g.child is not None and inner[g.sites[0, g.child]] for g in curved)
-    if not curved or (defining and inner.sum() <= SEVERAL_SLOTS and not any(r.picks for g in curved for r in g.factor.refs)):
+    if not curved or (
+        defining
+        and inner.sum() <= SEVERAL_SLOTS
+        and not any(r.picks for g in curved for r in g.factor.refs)
+    ):
         return False
     rows = (g.sites[:, inner[g.sites[0]]].tolist() for g in flat.split(inner))
     return has_loop(row for each in rows for row in each)

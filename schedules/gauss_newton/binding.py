@@ -102,7 +102,12 @@ class ModeSearch(Binding):
             return Marginals(functools.partial(TangentPlan, flat, pattern), problem.batch)
 
         laplace = problem.template.bound(key, planned)
-        found = copy.copy(problem.template.bound((key, problem.batch_shape, problem.compiled, iterations, tol), lambda: cls(laplace, problem, iterations, tol)))
+        found = copy.copy(
+            problem.template.bound(
+                (key, problem.batch_shape, problem.compiled, iterations, tol),
+                lambda: cls(laplace, problem, iterations, tol),
+            )
+        )
         found.guess = guess
         return found
 
@@ -126,7 +131,9 @@ class ModeSearch(Binding):
         """Return the beliefs about the last accepted point, and warn unless that is a mode."""
         estimate = tree.apply(np.copy, workspace[self.estimate])
         self.warn(problem, estimate)
-        return self.posterior(problem, estimate.point, estimate.status, estimate.iterations, estimate.length)
+        return self.posterior(
+            problem, estimate.point, estimate.status, estimate.iterations, estimate.length
+        )
 
     def warn(self, problem: Problem, estimate: Estimate) -> None:
         """Warn if a search has not converged, unless its length was fixed."""
@@ -146,7 +153,9 @@ class ModeSearch(Binding):
         """Return Laplace's approximation at a point, with how each member's search ended."""
         parts = {f.name: getattr(with_outputs(problem), f.name) for f in fields(Problem)}
         found = LaplacePosterior.__new__(LaplacePosterior)
-        vars(found).update(vars(self.laplace.solve(Centred(**parts, point=point), problem.compiled)))
+        vars(found).update(
+            vars(self.laplace.solve(Centred(**parts, point=point), problem.compiled))
+        )
         found.problem, found.point, found.search = Problem(**parts), point, self
         found.exact = all(each.group.linear for each in self.plan.tangents)
         found.converged = bool((status == CONVERGED).all())
@@ -165,8 +174,15 @@ class ModeSearch(Binding):
     def _linearise(self, source: Tangents, given: Any, estimate: Estimate) -> families.Tangent:
         (evidence, members), faults = self._evidence(given, estimate), list[FactorGraphError]()
         rows: Rows = source.about(evidence, estimate.near[members], faults=faults)
-        if not estimate.iterations.any() and not np.isfinite(rows.log_scale + rows.values[..., -1]).all():
-            cause = str(faults[0]).partition(", so the")[0] if faults else f"{source.group} is not finite"
+        if (
+            not estimate.iterations.any()
+            and not np.isfinite(rows.log_scale + rows.values[..., -1]).all()
+        ):
+            cause = (
+                str(faults[0]).partition(", so the")[0]
+                if faults
+                else f"{source.group} is not finite"
+            )
             raise DataError(f"{cause}, where the search starts. Give GaussNewton a better guess=.")
         return families.Tangent(rows, members)
 
@@ -204,7 +220,7 @@ class LaplacePosterior(TreePosterior):
             more = [(0, b - a) for a, b in zip(old.shape(v), new.shape(v), strict=True)]
             whole = np.pad(past, [(0, 0), *more, (0, 0)], constant_values=np.nan)
             guess[:, new.cells_of(v.name)] = whole.reshape(len(guess), -1)
-        found: LaplacePosterior = ModeSearch.of(longer, guess, self.search.iterations, self.search.tol).solve(longer)
+        found: LaplacePosterior = ModeSearch.of(
+            longer, guess, self.search.iterations, self.search.tol
+        ).solve(longer)
         return found
-
-

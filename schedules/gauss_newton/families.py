@@ -44,7 +44,11 @@ class _OverBatch(Family):
         return other
 
     def _array(self, values: np.ndarray, dims: tuple[str, ...] = (), *own: Axis) -> "xr.DataArray":
-        shape = (*self._shape, *(self._axes.sizes[dim] for dim in dims), *(len(x.labels) for x in own))
+        shape = (
+            *self._shape,
+            *(self._axes.sizes[dim] for dim in dims),
+            *(len(x.labels) for x in own),
+        )
         return labelled(np.array(values).reshape(shape), (*self._batch, *dims), self._axes, own)
 
 
@@ -85,7 +89,9 @@ class EstimateFamily(_OverBatch):
     def label(self, message: Estimate) -> "xr.Dataset":
         """Return the values as ``x_mean`` and so on, with the state of the search."""
         found = {
-            name: self._array(message.point[:, self._layout.cells_of(v.name)], v.over, Axis(v.name, v.labels))
+            name: self._array(
+                message.point[:, self._layout.cells_of(v.name)], v.over, Axis(v.name, v.labels)
+            )
             for name, v in self._shown.items()
         }
         parts = {"cost": message.costs[:, 0], "change": message.length}
@@ -96,7 +102,9 @@ class EstimateFamily(_OverBatch):
         """Return the estimate from which the search starts afresh, at other values."""
         point = message.point.copy()
         for name in changes.keys() & self._shown.keys():
-            point[:, self._layout.cells_of(self._shown[name].name)] = changes[name].reshape(len(point), -1)
+            point[:, self._layout.cells_of(self._shown[name].name)] = changes[name].reshape(
+                len(point), -1
+            )
         return Estimate.at(point)._replace(iterations=message.iterations)
 
     def change(self, message: Estimate) -> Any:

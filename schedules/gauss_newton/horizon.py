@@ -22,7 +22,12 @@ from factorgraph.messages.discrete import Weights
 from factorgraph.messages.gaussian import Moments
 from factorgraph.results.beliefs import pointwise
 from factorgraph.schedules.gauss_newton import start
-from factorgraph.schedules.gauss_newton.binding import LaplacePosterior, ModeSearch, in_numpy, with_outputs
+from factorgraph.schedules.gauss_newton.binding import (
+    LaplacePosterior,
+    ModeSearch,
+    in_numpy,
+    with_outputs,
+)
 from factorgraph.schedules.gauss_newton.search import CONVERGED
 from factorgraph.schedules.gauss_newton.window import Arrival, Horizon
 from factorgraph.schedules.junction.evidence import Evidence
@@ -77,9 +82,13 @@ class HorizonStep(StepProgram):
         phase = Phase(range(FOREVER), [Send("find the mode", rule, inputs, self.mode)])
         exact = all(factor.linear for factor in problem.template.factors)
         options: dict[str, Any] = {"depth": length + 2, "exact": exact, "needs_inputs": False}
-        super().__init__(problem, [phase], data, lambda _: {self.executor: np.zeros((), int)}, {}, **options)
+        super().__init__(
+            problem, [phase], data, lambda _: {self.executor: np.zeros((), int)}, {}, **options
+        )
 
-    def posterior(self, mode: WindowMode, recent: Mapping[str, np.ndarray], compiled: bool | None) -> LaplacePosterior:
+    def posterior(
+        self, mode: WindowMode, recent: Mapping[str, np.ndarray], compiled: bool | None
+    ) -> LaplacePosterior:
         """Return the beliefs about a window, given its mode and its data with time first."""
         problem = self._window(int(mode.steps) - 1, recent, mode.arrival, compiled)
         search = ModeSearch.of(problem, {}, self.schedule.iterations, self.schedule.tol)
@@ -159,10 +168,17 @@ class HorizonStep(StepProgram):
                 if t >= series.array.shape[axis]:
                     continue
                 coords.pop(TIME, None)
-                row = Series(series.array.take(t, axis), tuple(d for d in series.dims if d != TIME), coords)
+                row = Series(
+                    series.array.take(t, axis), tuple(d for d in series.dims if d != TIME), coords
+                )
             array = np.full((problem.sizes[TIME], *row.array.shape), np.nan)
-            array[-1], axis = row.array, len(row.dims) + 1 - len(variable.over) + variable.over.index(TIME)
-            found[name] = Series(np.moveaxis(array, 0, axis), (*row.dims[:axis], TIME, *row.dims[axis:]), row.coords)
+            array[-1], axis = (
+                row.array,
+                len(row.dims) + 1 - len(variable.over) + variable.over.index(TIME),
+            )
+            found[name] = Series(
+                np.moveaxis(array, 0, axis), (*row.dims[:axis], TIME, *row.dims[axis:]), row.coords
+            )
         return found
 
 
@@ -189,8 +205,13 @@ class HorizonSnapshot(Snapshot[HorizonStep]):
     def joint_at(self, refs: Sequence[Ref], t: int) -> tuple[tuple[str, ...], Joint]:
         """Return a belief about one step of the window."""
         for ref in refs:
-            if ref.step is not None or t - ref.delay < self.stepper.program.windows.steps(self.newest).start:
-                raise GraphError(f"At time {t} the window holds no {ref}. Use a longer lag, or fg.infer.")
+            if (
+                ref.step is not None
+                or t - ref.delay < self.stepper.program.windows.steps(self.newest).start
+            ):
+                raise GraphError(
+                    f"At time {t} the window holds no {ref}. Use a longer lag, or fg.infer."
+                )
         parts, batch = [], self.problem.batch_shape
         for posterior in self._posteriors:
             belief: Any = posterior[refs[0]] if len(refs) == 1 else posterior.joint(*refs)
@@ -202,8 +223,13 @@ class HorizonSnapshot(Snapshot[HorizonStep]):
             like = next((each[name] for each in parts if name in each), None)
             if like is None:
                 return None
-            shape = (*(belief.axes.sizes[dim] for dim in belief.dims), *like.shape[len(belief.dims) :])
-            return np.reshape([np.broadcast_to(x.get(name, 0.0), shape) for x in parts], batch + shape)
+            shape = (
+                *(belief.axes.sizes[dim] for dim in belief.dims),
+                *like.shape[len(belief.dims) :],
+            )
+            return np.reshape(
+                [np.broadcast_to(x.get(name, 0.0), shape) for x in parts], batch + shape
+            )
 
         probs, *moments = map(stacked, ("_probs", "_mean", "_cov", "_free"))
         weights = None if probs is None else Weights((), probs)
@@ -261,4 +287,6 @@ class MovingHorizon(Recurrence[HorizonStep]):
     def draw(self, stepper: Stepper[HorizonStep], t: int) -> None:
         """Leave the choice of executor to the search, which compiles its own parts."""
         stepper.patience = -1
-        stepper.workspace[stepper.program.executor][...] = (None, False, True).index(stepper.compiled)
+        stepper.workspace[stepper.program.executor][...] = (None, False, True).index(
+            stepper.compiled
+        )

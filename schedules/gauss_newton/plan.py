@@ -77,6 +77,8 @@ def _damped(forest: GaussianForest, sources: Sequence[Rows], damping: np.ndarray
         return
     weights = np.sqrt(damping[:, None] * squared_columns(forest, sources))
     for clique, (values, extent, exact, log_scale) in zip(forest.ordered, every, strict=True):
-        more = weights[:, clique.cells[: clique.count], None] * np.eye(clique.count, values.shape[-1])
+        more = weights[:, clique.cells[: clique.count], None] * np.eye(
+            clique.count, values.shape[-1]
+        )
         exact = np.pad(exact, [(0, 0), (0, clique.count)])
         yield Rows(join([values, more], -2, 2), join([extent, more], -2, 2), exact, log_scale)

@@ -23,6 +23,8 @@ REMEMBERED = 8
 ROUND_OFF, MET = 4e-16, 1e-12
 #: Damping starts from the first of these, and ends below the second.
 FIRST_DAMPING, LAST_DAMPING = 1e-4, 1e-7
+#: A long step must gain this share of what the tangents promise.
+SUFFICIENT = 0.25
 #: A search stalls where this share of a step is still too much.
 SHORTEST = 1e-10
 #: Once a step moves no residual by more standard deviations, robust terms get their curvature.
@@ -54,7 +56,9 @@ class Estimate(NamedTuple):
         n = len(point)
         zeros, never = np.zeros((2, n)), np.full((2, n, REMEMBERED), np.inf)
         step, share, length = np.zeros(point.shape), np.ones(n), np.full(n, np.inf)
-        return cls(point, step, share, length, *zeros, np.zeros(n, bool), *never, *np.zeros((2, n), int))
+        return cls(
+            point, step, share, length, *zeros, np.zeros(n, bool), *never, *np.zeros((2, n), int)
+        )
 
     @property
     def trial(self) -> np.ndarray:
@@ -93,7 +97,9 @@ def measures(
         sums[4:] += _dot(moved, moved), _dot(size, size) * ROUND_OFF**2
         largest = np.maximum(largest, abs(moved).max((1, 2)))
         group, template = source.group, evidence.problem.template
-        if (child := group.child) in source.hidden and all(len(template.refs[f.defines.variable.name]) == 1 for f in group.origins):
+        if (child := group.child) in source.hidden and all(
+            len(template.refs[f.defines.variable.name]) == 1 for f in group.origins
+        ):
             cells = group.layout.cells_at(group.sites[:, child])
             read = ~np.isnan(evidence.readings[:, cells]).all(-1)
             cost, right = cost * read, right * read[..., None]
@@ -119,7 +125,9 @@ def advanced(
     least = share * old.slope / (old.slope - here.slope)
     overshot = short & (old.slope < 0) & (here.slope > -0.5 * old.slope)
     finite = np.isfinite(here.cost + here.violation + here.slope)
-    accepted = finite & ~worse.any(1) & ~overshot
+    promised = -old.slope * share * (1 - share / 2)
+    poor = feasible & ~short & (old.costs[:, 0] - here.cost + slack < SUFFICIENT * promised)
+    accepted = finite & ~worse.any(1) & ~overshot & ~poor
     shorter = np.where(overshot, np.maximum(least, 0.1 * share), 0.3 * share)
     new = tree.apply(np.copy, old)._replace(share=shorter, iterations=old.iterations + 1)
     new.status[~accepted & (shorter < SHORTEST)] = STALLED

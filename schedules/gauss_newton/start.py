@@ -31,7 +31,9 @@ def guessed(layout: Sites, problem: Problem, guess: Mapping[str, Any]) -> np.nda
         variable = problem.template.variable(name)
         if variable.kind != "real":
             raise DataError(f"A guess is for real variables, and {name!r} is not one.")
-        if isinstance(value, float | int) or (isinstance(value, np.ndarray) and value.shape == (variable.size,)):
+        if isinstance(value, float | int) or (
+            isinstance(value, np.ndarray) and value.shape == (variable.size,)
+        ):
             value = np.broadcast_to(value, (*layout.shape(variable), variable.size))
         try:
             series = read_series(problem.template, {name: value})[name]
@@ -39,7 +41,9 @@ def guessed(layout: Sites, problem: Problem, guess: Mapping[str, Any]) -> np.nda
             raise DataError(f"In the guess, which is read as data are: {error}") from None
         array, dims, coords = series.array, series.dims, dict(series.coords)
         if extra := [dim for dim in dims if dim not in axes.sizes]:
-            raise DataError(f"The guess for {name!r} has a dimension {extra[0]!r}, and the data do not.")
+            raise DataError(
+                f"The guess for {name!r} has a dimension {extra[0]!r}, and the data do not."
+            )
         for dim, first in problem.offsets.items() if isinstance(problem, Chunk) else ():
             if dim in dims:
                 own = np.arange(first, first + axes.sizes[dim])
@@ -76,7 +80,9 @@ def smoothed(layout: Sites, problem: Problem, values: np.ndarray) -> np.ndarray:
                 mean[..., i] = np.unwrap(mean[..., i], axis=axis, period=periods[i])
             spread = belief.std.transpose(*problem.batch, *variable.over, ...).values
             mean, spread = (x.reshape(len(found), -1) for x in (mean, spread))
-            found[:, layout.cells_of(variable.name)] = mean + NUDGE * spread * _uneven(mean.shape[1])
+            found[:, layout.cells_of(variable.name)] = mean + NUDGE * spread * _uneven(
+                mean.shape[1]
+            )
     return np.where(np.isnan(values), found, values)
 
 

@@ -84,7 +84,11 @@ class Tangents(GroupEquations):
                 rows = self._by_terms(evidence, instances, near)
             else:
                 rows = self._by_tangent(evidence, instances, faults)
-        return rows._replace(exact=rows.exact.astype(bool) * self._order[instances]) if rows.exact.any() else rows
+        return (
+            rows._replace(exact=rows.exact.astype(bool) * self._order[instances])
+            if rows.exact.any()
+            else rows
+        )
 
     def _require_rule(self, group: Group) -> None:
         if not has_tangent(group.factor):
@@ -122,7 +126,9 @@ class Tangents(GroupEquations):
     @functools.cached_property
     def _places(self) -> list[np.ndarray]:
         columns = zip(self.group.sites.T, self.group.discrete, strict=True)
-        return [sites if discrete else self.group.layout.cells_at(sites) for sites, discrete in columns]
+        return [
+            sites if discrete else self.group.layout.cells_at(sites) for sites, discrete in columns
+        ]
 
     def _by_terms(self, evidence: Evidence, instances: Instances, near: np.ndarray) -> Rows:
         values, numbers = self._inputs(evidence, instances)
@@ -158,7 +164,11 @@ class _TangentLoop:
     """A loop over the instances of a group, which compiles with the user's function."""
 
     def __init__(
-        self, of: Tangents, values: Sequence[Array], numbers: Sequence[Array], shared: Sequence[bool]
+        self,
+        of: Tangents,
+        values: Sequence[Array],
+        numbers: Sequence[Array],
+        shared: Sequence[bool],
     ) -> None:
         self._evaluations, along = 0, (INSTANCE,)
         self._values = [Edge("value", Spec(x.shape[1:], kind(x.dtype)), along) for x in values]
@@ -192,7 +202,9 @@ class _TangentLoop:
         return rows
 
 
-def _tangent(group: Group, hidden: Sequence[int], values: list[Array], numbers: list[Array]) -> Rows:
+def _tangent(
+    group: Group, hidden: Sequence[int], values: list[Array], numbers: list[Array]
+) -> Rows:
     """Return the rows of one instance: the tangent's prediction of the child, less the child."""
     factor, ports = group.factor, group.ports(_unknown(values, hidden), numbers, 0)
     child = ports.pop(factor.child or "")
@@ -202,7 +214,9 @@ def _tangent(group: Group, hidden: Sequence[int], values: list[Array], numbers: 
     rows = whitened(Residual(slopes, offset, root))
     at = join([*(abs(values[c]) for c in hidden), np.ones(1)], -1)
     # The prediction is about as large as the child, and loses as many digits.
-    size = np.matvec(rows.extent, at) + abs(gaussian(child).mean) / np.where(rows.exact, 1.0, np.sqrt((root * root).sum(-2)))
+    size = np.matvec(rows.extent, at) + abs(gaussian(child).mean) / np.where(
+        rows.exact, 1.0, np.sqrt((root * root).sum(-2))
+    )
     return _weighed(rows._replace(extent=join([rows.extent[..., :-1], size[..., None]], -1, 2)))
 
 

@@ -83,14 +83,18 @@ class Horizon:
             spread = max(steps, default=0) - min(steps, default=0)
             reach = max(reach, spread)
             for variable in (ref.variable for ref in factor.refs if steps):
-                crosses = TIME not in variable.over or (spread and len(template.refs[variable.name]) > 1)
+                crosses = TIME not in variable.over or (
+                    spread and len(template.refs[variable.name]) > 1
+                )
                 if variable.kind == "real" and crosses and variable.name not in template.outputs:
                     shared[variable.name] = variable
         self.length, self.frontier = lag + 1 + reach, list[Ref]()
         for variable in shared.values():
             sizes = [reach if dim == TIME else problem.sizes[dim] for dim in variable.over]
             places = itertools.product(*map(range, sizes))
-            self.frontier += [variable.at(**dict(zip(variable.over, x, strict=True))) for x in places]
+            self.frontier += [
+                variable.at(**dict(zip(variable.over, x, strict=True))) for x in places
+            ]
         self.size = sum(ref.variable.size for ref in self.frontier)
 
     def steps(self, t: int) -> range:
@@ -108,7 +112,9 @@ class Horizon:
             numbers |= zip(template.factors[-1].coefficients, arrival, strict=False)
         axes = whole.axes.replaced(TIME, len(steps), steps)
         blank = dict[str, Observed]()
-        found = replace(whole, template=template, observed=blank, axes=axes, batch=(), numbers=numbers)
+        found = replace(
+            whole, template=template, observed=blank, axes=axes, batch=(), numbers=numbers
+        )
         values = dict(values)
         for name, variable in template.variables.items():
             if variable.kind == "input" and name in values:
@@ -130,7 +136,9 @@ class Horizon:
         timed = layout.mask({v.name for v in layout.variables if TIME in v.over})
         first, log_scale = timed & (layout.steps == 0), float(old.log_scale)
         for group in Flat.of(evidence.problem).split(plan.pattern.known):
-            leaving = np.flatnonzero(first[group.sites].any(1) | isinstance(group.factor, ArrivalCost))
+            leaving = np.flatnonzero(
+                first[group.sites].any(1) | isinstance(group.factor, ArrivalCost)
+            )
             if len(leaving) and plan.pattern.known[group.sites[0]].all():
                 part = group.take(leaving)
                 log_scale += part.log_table(*evidence.given(part, range(len(part.sizes)))).sum()
@@ -155,17 +163,27 @@ class Horizon:
             np.put_along_axis(block, at[None, :, None], both, -1)
             values.append(block[..., :-1].reshape(2, -1, n + 2))
             exact.append(each.exact.ravel())
-            log_scale += each.log_scale.sum() + (both[0, ..., -1] ** 2 * (each.exact == 0)).sum() / 2
-        matrices, scale = np.concatenate(values, 1)[:, None], np.full((1, 1), log_scale - HALF_LOG_TWO_PI)
+            log_scale += (
+                each.log_scale.sum() + (both[0, ..., -1] ** 2 * (each.exact == 0)).sum() / 2
+            )
+        matrices, scale = (
+            np.concatenate(values, 1)[:, None],
+            np.full((1, 1), log_scale - HALF_LOG_TWO_PI),
+        )
         stacked = rows.Rows(matrices[0], matrices[1], np.concatenate(exact)[None], scale)
         message = rows.Rows(*(x[0] for x in rows.eliminate(1 + len(gone), (), stacked)[0]))
         matrix = cleared(message.values, rows.GATHERED * message.extent)[:, :-1]
         target, noisy = message.values[:, -1] + matrix @ point[0, kept], message.exact == 0
-        return Arrival(target, matrix, 1.0 * noisy, message.log_scale[0] + HALF_LOG_TWO_PI * noisy.sum())
+        return Arrival(
+            target, matrix, 1.0 * noisy, message.log_scale[0] + HALF_LOG_TWO_PI * noisy.sum()
+        )
 
     def _cells(self, layout: Sites) -> np.ndarray:
         """Return the cells that will be the frontier of the next window."""
-        later = [ref if ref.step is None else Ref(ref.variable, 0, ref.step + 1, ref.picks) for ref in self.frontier]
+        later = [
+            ref if ref.step is None else Ref(ref.variable, 0, ref.step + 1, ref.picks)
+            for ref in self.frontier
+        ]
         span = layout.span([], (), {})
         cells = [layout.cells_at(layout.locate(ref, span, None)[0]) for ref in later]
         return np.concatenate([np.zeros(0, int), *cells])
@@ -178,7 +196,9 @@ class Horizon:
                 within[factor] = steps if TIME in factor.entries else steps.start if pins else 0
 
         def make() -> Template:
-            factors = [_moved(factor, steps) if moves else factor for factor, moves in within.items()]
+            factors = [
+                _moved(factor, steps) if moves else factor for factor, moves in within.items()
+            ]
             if steps.start and self.size:
                 factors.append(ArrivalCost(self.frontier, self.size).resolved())
             return Template(whole.variables, tuple(factors), whole.parameters, ROW, whole.implied)
@@ -206,7 +226,9 @@ def _moved(factor: Factor, steps: range) -> Factor:
         if not isinstance(atom, Ref):
             return atom
         picks = {
-            dim: at if isinstance(at, int | Ref) or factor.index_dim(at) != TIME else at[steps.start : steps.stop]
+            dim: at
+            if isinstance(at, int | Ref) or factor.index_dim(at) != TIME
+            else at[steps.start : steps.stop]
             for dim, at in atom.picks.items()
         }
         step = None if atom.step is None else atom.step - steps.start

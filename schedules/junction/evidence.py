@@ -36,7 +36,9 @@ class Evidence(NamedTuple):
         states = layout.states(problem)
         states[:, layout.single] = 0
         readings = layout.readings(problem) if layout.any_real else np.empty((len(states), 0))
-        return cls(problem, states, readings, 0, problem.point if isinstance(problem, Centred) else None)
+        return cls(
+            problem, states, readings, 0, problem.point if isinstance(problem, Centred) else None
+        )
 
     def parts(self, members: int) -> Iterator["Evidence"]:
         """Yield the batch, so many members at a time."""

@@ -54,7 +54,10 @@ class NormalEquations:
         row = np.arange(len(home)) - (np.cumsum(counts) - counts)[home]
         self._own = np.concatenate([clique.cells[: clique.count] for clique in cliques])
         ends = self._starts[home] + row * (sizes[home] + SIDES)
-        self._diagonal, self._probes = ends + row, (ends + sizes[home])[:, None] + np.arange(1, SIDES)
+        self._diagonal, self._probes = (
+            ends + row,
+            (ends + sizes[home])[:, None] + np.arange(1, SIDES),
+        )
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], self._probes.shape)
 
     def inward(
@@ -77,19 +80,25 @@ class NormalEquations:
             store[:, self._diagonal] += damping[:, None] * diagonal
         found, pivots, probes = Inward(), [], []
         invert = _by_lapack if batch == 1 and len(self._own) >= MANY_CELLS else _by_numpy
-        for clique, start, stop in zip(self.forest.ordered, self._starts, self._starts[1:], strict=False):
+        for clique, start, stop in zip(
+            self.forest.ordered, self._starts, self._starts[1:], strict=False
+        ):
             n, k = len(clique.cells), clique.count
             matrix = store[:, start:stop].reshape(batch, n, n + SIDES)
             if (root := invert(matrix[:, :k, :k])) is None:
                 return None
             solved = root @ matrix[:, :k, k:]
             if n > k:
-                _add(store, self._above[clique], matrix[:, k:, k:] - solved[..., : n - k].mT @ solved)
+                _add(
+                    store, self._above[clique], matrix[:, k:, k:] - solved[..., : n - k].mT @ solved
+                )
             gain = -solved[..., : n - k + 1].mT @ root
             pivots.append(root.diagonal(0, 1, 2))
             probes.append(solved[..., -PROBES:])
             flat, leak = np.zeros((batch, k), bool), np.zeros((batch, n, k))
-            found.conditionals[clique] = Conditional(-gain[:, -1], gain[:, :-1], gain[:, :-1], root, flat, leak)
+            found.conditionals[clique] = Conditional(
+                -gain[:, -1], gain[:, :-1], gain[:, :-1], root, flat, leak
+            )
         # This estimates the sum of the variances, each over what it would be given all the rest.
         inflation = (np.concatenate(probes, 1) ** 2).sum((1, 2)) / PROBES
         if not (inflation * np.finfo(float).eps < worst).all():

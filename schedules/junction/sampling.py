@@ -75,7 +75,10 @@ def _by_perturbation(
     for part in repeated.parts(max(PART_BYTES // forest.nbytes, 1)):
         rows = np.arange(len(part.states))
         draws, members = np.divmod(part.first + rows, states.shape[1])
-        inward, unused = passes.Inward.of(forest, part, rng), dict.fromkeys(forest.roots, np.ones(1))
+        inward, unused = (
+            passes.Inward.of(forest, part, rng),
+            dict.fromkeys(forest.roots, np.ones(1)),
+        )
         for clique, _, moments in passes.both_ways(forest, inward, unused):
             mean = moments.mean[(rows, *(states[draws, members, mode] for mode in clique.modes))]
             own = clique.cells[: clique.count]

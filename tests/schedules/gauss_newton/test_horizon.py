@@ -23,7 +23,10 @@ def swing(x, u):
 def pendulum(noise=(0.01, 0.04), prior=True):
     g = fg.Graph()
     x, y, u = g.real("x", 2, over="time"), g.real("y", 1, over="time"), g.input("u", 1, over="time")
-    g.add(Nonlinear(x, swing, x.prev, u.prev, cov=noise), Nonlinear(y, np.sinh, x[0], cov=fg.Parameter("r", 0.04)))
+    g.add(
+        Nonlinear(x, swing, x.prev, u.prev, cov=noise),
+        Nonlinear(y, np.sinh, x[0], cov=fg.Parameter("r", 0.04)),
+    )
     return g.add(Normal(x.first, [1.0, 0.0], cov=1.0)) if prior else g
 
 
@@ -53,11 +56,15 @@ def test_the_smoother_finds_the_most_probable_path(noise, prior):
         misses = np.nan_to_num(np.sinh(path(z)[:, 0]) - data["y"]) / 0.2
         return np.r_[prior * (z[:2] - [1, 0]), z[2:], misses]
 
-    found = optimize.least_squares(residuals, np.zeros(2 * STEPS), xtol=1e-14, ftol=1e-14, gtol=1e-14)
+    found = optimize.least_squares(
+        residuals, np.zeros(2 * STEPS), xtol=1e-14, ftol=1e-14, gtol=1e-14
+    )
     post = fg.infer(pendulum(noise, prior), data, NEWTON if prior else None, compiled=False)
     assert_allclose(post["x"].mean, path(found.x), atol=1e-6)
     slopes = optimize.approx_fprime(found.x, lambda z: path(z)[-1])
-    assert_allclose(post["x"].cov[-1], slopes @ np.linalg.solve(found.jac.T @ found.jac, slopes.T), atol=1e-6)
+    assert_allclose(
+        post["x"].cov[-1], slopes @ np.linalg.solve(found.jac.T @ found.jac, slopes.T), atol=1e-6
+    )
     ahead = post.forecast(2, {"u": [0.0, 0.0]})["x"].mean
     assert_allclose(ahead[0], swing(path(found.x)[-1], data["u"][-1:]), atol=1e-6)
 
@@ -70,7 +77,7 @@ def linear_graph():
     gain = xr.DataArray(np.linspace(1, 2, 20)[:, None], dims=("time", "y"))
     mean = np.array([[1, 0.5], [0, 0.8]]) @ x.prev + [0.0, -0.1] * x.lag(2) + [0.0, 1.0] * u.prev
     g.add(Normal(x, mean, cov=[0.0, 0.3]), Normal(x.at(time=1), x.first, cov=2.0))
-    g.add(Normal(y, gain * x[0] + bias, cov=0.5), Normal(bias, 0.0, cov=1.0))
+    g.add(Normal(y, x[0] * gain + bias, cov=0.5), Normal(bias, 0.0, cov=1.0))
     return g.add(Normal(x.at(time=6)[1], 0.5, cov=1.0))
 
 
@@ -87,7 +94,9 @@ def test_on_a_linear_graph_a_moving_horizon_is_the_fixed_lag_smoother(lag):
         if t in (3, 6, 9):
             assert found.exact and found.converged
             for name in ("x", "bias", "y"):
-                xr.testing.assert_allclose(found[name].to_dataset(), right[name].to_dataset(), atol=1e-9)
+                xr.testing.assert_allclose(
+                    found[name].to_dataset(), right[name].to_dataset(), atol=1e-9
+                )
             assert_allclose(found.log_evidence, right.log_evidence)
     assert_allclose(found.step_log_evidence, right.step_log_evidence)
     assert_allclose(found.joint(x, x.prev).cov, right.joint(x, x.prev).cov, atol=1e-9)
@@ -118,14 +127,22 @@ def test_a_horizon_is_saved_copied_stepped_and_left_alone_by_a_failure(tmp_path)
     loaded, twin = fg.load(tmp_path / "live.nc", own=[swing]), copy.copy(live)
     straight = fg.stream(pendulum(), 1, NEWTON, compiled=False)
     right = [straight.update(row) for row in every[:6]][-1]
-    for found in (loaded.update(every[5]), twin.update(every[5]), fg.start(live, every[5]).finish()):
+    for found in (
+        loaded.update(every[5]),
+        twin.update(every[5]),
+        fg.start(live, every[5]).finish(),
+    ):
         assert_allclose(found["x"].mean, right["x"].mean, atol=1e-7)
 
 
 def test_a_horizon_passes_over_outliers_and_follows_its_guess():
     g = fg.Graph()
     x, size, y = (g.real(name, 1, over="time") for name in ("x", "size", "y"))
-    g.add(Normal(x, x.prev, cov=0.01), Nonlinear(size, np.square, x, cov=1e-4), StudentT(y, size, 0.1, 3))
+    g.add(
+        Normal(x, x.prev, cov=0.01),
+        Nonlinear(size, np.square, x, cov=1e-4),
+        StudentT(y, size, 0.1, 3),
+    )
     for guess in (-1.0, np.full(8, -1.0)):
         live = fg.stream(g, 2, schedules.GaussNewton({"x": guess}), compiled=False)
         for reading in (4.0, 4.1, 3.9, 50.0, np.nan, 4.0):

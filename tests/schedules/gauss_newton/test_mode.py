@@ -39,7 +39,9 @@ def laps(n=24, seed=0):
     turn = np.linspace(0, 4 * np.pi, n, endpoint=False)
     truth = np.column_stack([5 * np.sin(turn), 5 - 5 * np.cos(turn), turn])
     a, b = np.r_[: n - 1, : n // 2 : 3], np.r_[1:n, n // 2 : n : 3]
-    z = between(truth[a].T, truth[b].T).T + SD * np.random.default_rng(seed).normal(size=(len(a), 3))
+    z = between(truth[a].T, truth[b].T).T + SD * np.random.default_rng(seed).normal(
+        size=(len(a), 3)
+    )
     z[:, 2] = wrap(z[:, 2])
     return truth, a, b, z
 
@@ -184,7 +186,11 @@ def test_a_guess_is_matched_by_its_labels_and_picks_the_mode():
         (lambda x: [10 * (x[1] - x[0] ** 2), 1 - x[0]], [-1.2, 1.0], [1, 1]),
         (np.arctan, [30.0, -4.0], [0, 0]),
         (np.log, [50.0, 0.01], [1, 1]),
-        (lambda x: [1e4 * x[0] * x[1] - 1, np.exp(-x).sum() - 1.0001], [0.0, 1.0], [1.0981593e-5, 9.106146]),
+        (
+            lambda x: [1e4 * x[0] * x[1] - 1, np.exp(-x).sum() - 1.0001],
+            [0.0, 1.0],
+            [1.0981593e-5, 9.106146],
+        ),
     ],
 )
 @pytest.mark.parametrize("noise", [1e-4, 0.0])
@@ -209,7 +215,9 @@ def test_a_relation_without_noise_is_a_constraint():
     post = fg.infer(g, {"radius": 4.0}, schedules.GaussNewton({"x": [4.0, 0.0]}), compiled=False)
     assert_allclose(post["x"].mean, [2.4, 3.2], atol=1e-6)
     with pytest.warns(fg.ConvergenceWarning, match="without noise"):
-        assert not fg.infer(g, {"radius": -1.0}, schedules.GaussNewton(iterations=20), compiled=False).converged
+        assert not fg.infer(
+            g, {"radius": -1.0}, schedules.GaussNewton(iterations=20), compiled=False
+        ).converged
 
 
 def test_heavy_tails_and_counts_have_their_modes_and_true_curvatures():
@@ -218,7 +226,10 @@ def test_heavy_tails_and_counts_have_their_modes_and_true_curvatures():
     g.add(StudentT(g.real("y", 1, over="case"), x, 0.2, 3), Poisson(g.real("n", 1, over="case"), x))
 
     def cost(at):
-        return -stats.t.logpdf(y[:4], 3, at, 0.2).sum() - stats.poisson.logpmf(counts, np.exp(at)).sum()
+        return (
+            -stats.t.logpdf(y[:4], 3, at, 0.2).sum()
+            - stats.poisson.logpmf(counts, np.exp(at)).sum()
+        )
 
     mode = optimize.minimize_scalar(cost, (0.9, 1.1), tol=1e-12).x
     curvature = (cost(mode + 1e-4) - 2 * cost(mode) + cost(mode - 1e-4)) / 1e-8
@@ -233,7 +244,11 @@ def test_a_false_loop_closure_is_outvoted():
     truth, a, b, z = laps()
     a, b, z = np.r_[a, 2], np.r_[b, 9], np.r_[z, [[0.0, 0.0, 0.0]]]
     g = fg.Graph()
-    pose, true, seen = g.real("pose", 3, over="node"), g.real("true", 3, over="edge"), g.real("z", 3, over="edge")
+    pose, true, seen = (
+        g.real("pose", 3, over="node"),
+        g.real("true", 3, over="edge"),
+        g.real("z", 3, over="edge"),
+    )
     g.add(Nonlinear(true, between, pose.at(a), pose.at(b), cov=0.0, angles=2))
     g.add(StudentT(seen, true, SD, 4), Normal(pose.at(0), 0.0, cov=1e-4))
 
@@ -249,8 +264,16 @@ def test_a_false_loop_closure_is_outvoted():
 
 def test_a_linear_graph_is_solved_exactly_and_unknown_modes_are_refused():
     g = fg.Graph()
-    x, y, s = g.real("x", 1, over="time"), g.real("y", 1, over="time"), g.discrete("s", 2, over="time")
-    g.add(Normal(x, x.prev, cov=fg.select([1.0, 2.0], s)), Normal(y, x, cov=1.0), Categorical(s, [0.3, 0.7]))
+    x, y, s = (
+        g.real("x", 1, over="time"),
+        g.real("y", 1, over="time"),
+        g.discrete("s", 2, over="time"),
+    )
+    g.add(
+        Normal(x, x.prev, cov=fg.select([1.0, 2.0], s)),
+        Normal(y, x, cov=1.0),
+        Categorical(s, [0.3, 0.7]),
+    )
     data = {"y": [1.0, np.nan, 4.0], "s": [0, 1, 0]}
     post, right = fg.infer(g, data, NEWTON), fg.infer(g, data, compiled=False)
     assert post.exact
@@ -267,7 +290,7 @@ def test_the_debugger_shows_each_iteration_and_takes_another_estimate():
     first = run.step()
     assert first.receiver == "pose" and first.pass_name == "iteration 0"
     assert first.message["residual"].shape == (len(z), 3)
-    step = run.until("estimate")
+    step = run.until(edge="estimate")
     assert_allclose(step.message["pose_mean"], truth)
     assert_allclose(run.belief("pose").mean, truth)
     run.replace(pose_mean=truth + 0.1)
@@ -285,4 +308,6 @@ def test_a_saved_schedule_and_posterior_load(tmp_path):
     fg.save(how, tmp_path / "how.nc")
     fg.save(post, tmp_path / "post.nc", own=[between])
     again = fg.infer(g, {"z": z}, fg.load(tmp_path / "how.nc"))
-    xr.testing.assert_allclose(fg.load(tmp_path / "post.nc", own=[between])["pose"].cov, again["pose"].cov)
+    xr.testing.assert_allclose(
+        fg.load(tmp_path / "post.nc", own=[between])["pose"].cov, again["pose"].cov
+    )

@@ -62,7 +62,8 @@ class ModeSearch(Binding):
     guess: Mapping[str, Any] | np.ndarray
 
     def __init__(self, laplace: Marginals, problem: Problem, iterations: int, tol: float) -> None:
-        assert isinstance(plan := laplace.plan, TangentPlan)
+        plan = laplace.plan
+        assert isinstance(plan, TangentPlan)
         self.laplace, self.plan, self.iterations, self.tol = laplace, plan, iterations, tol
         self._form = replace(problem, values={}, given={}, numbers={})
         template, evidence = problem.template, Evidence.of(plan.layout, problem)
@@ -163,7 +164,7 @@ class ModeSearch(Binding):
         return found
 
     def _evidence(self, given: Any, estimate: Estimate) -> tuple[Evidence, Any]:
-        """Return the members that are still searching, at their trial points, and which they are."""
+        """Return the members that are still searching, at their trial points, and their places."""
         states, readings, arrays = given
         pairs = zip(self._coefficients, arrays, strict=True)
         numbers = {which: x for which, x in pairs if not np.array_equal(x, which.values.array)}

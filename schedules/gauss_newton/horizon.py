@@ -66,7 +66,7 @@ class HorizonStep(StepProgram):
             v = variables[name]
             like = Spec((), int) if v.kind == "discrete" else Spec((v.size,))
             edge = Edge(f"data {name}", like, (*problem.batch, *v.over), view=observation(v))
-            along = {
+            along: dict[str, Any] = {
                 dim: [Shift(k + 1 - length) for k in range(length)] if dim == TIME else range(n)
                 for dim, n in self._shape(v).items()
             }
@@ -152,7 +152,7 @@ class HorizonStep(StepProgram):
 
     def _guess(self, problem: Problem, t: int) -> dict[str, Any]:
         """Return the guess for the newest step: its row of a series, or at first a single value."""
-        found, template = {}, self.windows.problem.template
+        found, template = dict[str, Any](), self.windows.problem.template
         for name, value in (self.schedule.guess or {}).items():
             variable, row = template.variable(name), None
             if TIME not in variable.over or np.shape(value) in ((), (variable.size,)):

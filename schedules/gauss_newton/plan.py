@@ -1,4 +1,4 @@
-"""A junction tree whose rows are tangents: for the steps of a search, and the beliefs at its end."""
+"""A junction tree whose rows are tangents: for a search's steps, and the beliefs at its end."""
 
 import functools
 from collections.abc import Iterator, Sequence

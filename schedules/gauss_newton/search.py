@@ -54,11 +54,11 @@ class Estimate(NamedTuple):
     def at(cls, point: np.ndarray) -> "Estimate":
         """Return the state before any iteration."""
         n = len(point)
-        zeros, never = np.zeros((2, n)), np.full((2, n, REMEMBERED), np.inf)
-        step, share, length = np.zeros(point.shape), np.ones(n), np.full(n, np.inf)
-        return cls(
-            point, step, share, length, *zeros, np.zeros(n, bool), *never, *np.zeros((2, n), int)
-        )
+        share, length, slope, damping = np.array([1.0, np.inf, 0.0, 0.0])[:, None].repeat(n, 1)
+        costs, violations = np.full((2, n, REMEMBERED), np.inf)
+        status, iterations = np.zeros((2, n), int)
+        search = share, length, slope, damping, np.zeros(n, bool)
+        return cls(point, np.zeros(point.shape), *search, costs, violations, status, iterations)
 
     @property
     def trial(self) -> np.ndarray:
@@ -96,17 +96,16 @@ def measures(
             right, size, moved = (np.where(exact, 0.0, x) for x in (right, size, moved))
         sums[4:] += _dot(moved, moved), _dot(size, size) * ROUND_OFF**2
         largest = np.maximum(largest, abs(moved).max((1, 2)))
-        group, template = source.group, evidence.problem.template
-        if (child := group.child) in source.hidden and all(
-            len(template.refs[f.defines.variable.name]) == 1 for f in group.origins
-        ):
+        group, refs = source.group, evidence.problem.template.refs
+        child, defined = group.child, (factor.defines for factor in group.origins)
+        if child in source.hidden and all(x and len(refs[x.variable.name]) == 1 for x in defined):
             cells = group.layout.cells_at(group.sites[:, child])
             read = ~np.isnan(evidence.readings[:, cells]).all(-1)
             cost, right = cost * read, right * read[..., None]
         sums[0] += cost.sum(1)
         sums[1] += 10 * ROUND_OFF * (abs(cost).sum(1) + _dot(abs(right), size))
         sums[3] -= _dot(right, moved)
-    return Measures(*sums[:4], *np.sqrt(sums[4:]), largest)
+    return Measures._make([*sums[:4], *np.sqrt(sums[4:]), largest])
 
 
 def advanced(
@@ -125,8 +124,9 @@ def advanced(
     least = share * old.slope / (old.slope - here.slope)
     overshot = short & (old.slope < 0) & (here.slope > -0.5 * old.slope)
     finite = np.isfinite(here.cost + here.violation + here.slope)
-    promised = -old.slope * share * (1 - share / 2)
-    poor = feasible & ~short & (old.costs[:, 0] - here.cost + slack < SUFFICIENT * promised)
+    promised = np.maximum(-old.slope * share * (1 - share / 2), 2 * slack / SUFFICIENT * ~feasible)
+    poor = ~short & (old.costs[:, 0] - here.cost + slack < SUFFICIENT * promised)
+    poor &= here.violation >= (1 - SUFFICIENT * np.minimum(share, 1.0)) * old.violations[:, 0]
     accepted = finite & ~worse.any(1) & ~overshot & ~poor
     shorter = np.where(overshot, np.maximum(least, 0.1 * share), 0.3 * share)
     new = tree.apply(np.copy, old)._replace(share=shorter, iterations=old.iterations + 1)

@@ -220,8 +220,9 @@ def _local(
         # A row without noise counts as one with very little.
         values *= np.where(rows.exact, 1e4, 1.0)[..., None]
         missed = np.where(rows.exact, values[..., -1], 0.0)
-        np.add.at(cost, (slice(None), at), np.vecdot(missed, missed) / 2 - rows.log_scale[..., 0])
-        np.add.at(normal, (slice(None), at), values[..., :-1].mT @ values)
+        places: Any = slice(None), at
+        np.add.at(cost, places, np.vecdot(missed, missed) / 2 - rows.log_scale[..., 0])
+        np.add.at(normal, places, values[..., :-1].mT @ values)
     return cost, normal
 
 

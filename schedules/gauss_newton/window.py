@@ -24,7 +24,7 @@ from factorgraph.variables import TIME, Ref, Variable
 
 
 class Arrival(NamedTuple):
-    """``matrix @ frontier = target``, in rows of `variance` one or zero, times ``exp(log_scale)``."""
+    """``matrix @ frontier = target``, with each `variance` one or zero, times a constant."""
 
     target: np.ndarray
     matrix: np.ndarray
@@ -130,7 +130,7 @@ class Horizon:
         return found.with_values(values, ())
 
     def next_arrival(self, plan: TangentPlan, evidence: Evidence, old: Arrival) -> Arrival:
-        """Integrate a window's first step out of the factors that read it, as they are at a point."""
+        """Integrate a window's first step out of the tangents of the factors that read it."""
         layout, known, point = plan.layout, plan.pattern.known_cells, evidence.point
         assert point is not None
         timed = layout.mask({v.name for v in layout.variables if TIME in v.over})
@@ -151,7 +151,7 @@ class Horizon:
         kept = self._cells(layout)
         gone = np.setdiff1d(np.concatenate([[], *map(np.ravel, cells)]).astype(int), kept)
         gone = gone[~known[gone]]
-        # The first column is a spare, so that there is always one to eliminate. Known cells go last.
+        # The first column is a spare, so that there is one to eliminate. Known cells go last.
         column = np.full(layout.cells, -1)
         column[[*gone, *kept]] = 1 + np.arange(n := len(gone) + len(kept))
         column[known] = -1

@@ -65,8 +65,8 @@ class NormalEquations:
     ) -> Inward | None:
         """Return the pass, or None if it would leave relative errors above `worst`.
 
-        `damping` (batch,) is the share by which to raise the diagonal. The weights are right only where
-        the right-hand sides are zero.
+        `damping` (batch,) is the share by which to raise the diagonal. The weights are right only
+        where the right-hand sides are zero.
         """
         if any(rows.exact.any() for rows in sources):
             return None

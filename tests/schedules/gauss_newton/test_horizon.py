@@ -70,7 +70,7 @@ def test_the_smoother_finds_the_most_probable_path(noise, prior):
 
 
 def linear_graph():
-    """Two lags, a flat start, no noise on the position, a plate, a static bias and a pinned step."""
+    """Two lags, a flat start, singular noise, a plate, a static bias and a pinned step."""
     g = fg.Graph()
     x, y = g.real("x", 2, over="time"), g.real("y", 1, over=("sensor", "time"))
     bias, u = g.real("bias", 1, over="sensor"), g.input("u", 1, over="time")

@@ -181,7 +181,7 @@ def _worst(scores: SendScores, cursor: Cursor, workspace: Workspace, most: int) 
     if kind == "unsettled" and (until := rounds[0].until) is not None and not until.local:
         # The edge's dimensions are those of the loops around the iteration, which come first.
         settled = workspace[until].reshape(
-            *workspace[until].shape, *[1] * (values.ndim - len(until.dims))
+            workspace[until].shape + (1,) * (values.ndim - len(until.dims))
         )
         values = np.where(settled, 0.0, values)
     high = np.flatnonzero(values > KINDS[kind][1])

@@ -22,7 +22,7 @@ from factorgraph.messages.rows import Rows
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.gauss_newton import families, search, start
 from factorgraph.schedules.gauss_newton.plan import TangentPlan
-from factorgraph.schedules.gauss_newton.search import CONVERGED, SEARCHING, STALLED, Estimate
+from factorgraph.schedules.gauss_newton.search import CONVERGED, SEARCHING, STALLED, SearchState
 from factorgraph.schedules.gauss_newton.tangents import Tangents
 from factorgraph.schedules.junction.binding import Marginals, pattern_key
 from factorgraph.schedules.junction.evidence import Centred, Evidence, Pattern
@@ -76,7 +76,7 @@ class ModeSearch(Binding):
         ]
         numbers = [problem.number(which) for which in self._coefficients]
         self._given = Edge("given", tree.spec_of((evidence.states, evidence.readings, numbers)))
-        like = tree.spec_of(Estimate.at(evidence.readings))
+        like = tree.spec_of(SearchState.at(evidence.readings))
         self.estimate = Edge("estimate", like, view=families.EstimateFamily(plan, problem))
         finished = Edge("finished", Spec((), bool), view=scalar("finished", bool))
         state, lines, body = [self._given, self.estimate], [], []
@@ -125,7 +125,7 @@ class ModeSearch(Binding):
         numbers = [problem.number(which) for which in self._coefficients]
         given = {self._given: (evidence.states, evidence.readings, numbers)}
         return self.runner.workspace(
-            {ITERATION: self.iterations}, given | {self.estimate: Estimate.at(point)}
+            {ITERATION: self.iterations}, given | {self.estimate: SearchState.at(point)}
         )
 
     def result(self, problem: Problem, workspace: Workspace) -> "LaplacePosterior":
@@ -136,7 +136,7 @@ class ModeSearch(Binding):
             problem, estimate.point, estimate.status, estimate.iterations, estimate.length
         )
 
-    def warn(self, problem: Problem, estimate: Estimate) -> None:
+    def warn(self, problem: Problem, estimate: SearchState) -> None:
         """Warn if a search has not converged, unless its length was fixed."""
         if self.tol and len(failed := np.flatnonzero(estimate.status != CONVERGED)):
             i = failed[0]
@@ -163,7 +163,7 @@ class ModeSearch(Binding):
         found.iterations, found.residual = int(iterations.max()), float(length.max())
         return found
 
-    def _evidence(self, given: Any, estimate: Estimate) -> tuple[Evidence, Any]:
+    def _evidence(self, given: Any, estimate: SearchState) -> tuple[Evidence, Any]:
         """Return the members that are still searching, at their trial points, and their places."""
         states, readings, arrays = given
         pairs = zip(self._coefficients, arrays, strict=True)
@@ -172,7 +172,7 @@ class ModeSearch(Binding):
         members = np.flatnonzero(estimate.status == SEARCHING)
         return whole.take(members), members
 
-    def _linearise(self, source: Tangents, given: Any, estimate: Estimate) -> families.Tangent:
+    def _linearise(self, source: Tangents, given: Any, estimate: SearchState) -> families.Tangent:
         (evidence, members), faults = self._evidence(given, estimate), list[FactorGraphError]()
         rows: Rows = source.about(evidence, estimate.near[members], faults=faults)
         if (
@@ -187,18 +187,20 @@ class ModeSearch(Binding):
             raise DataError(f"{cause}, where the search starts. Give GaussNewton a better guess=.")
         return families.Tangent(rows, members)
 
-    def _advance(self, given: Any, old: Estimate, lines: Sequence[families.Tangent]) -> Estimate:
+    def _advance(
+        self, given: Any, old: SearchState, lines: Sequence[families.Tangent]
+    ) -> SearchState:
         if not lines:
             return old._replace(status=np.full_like(old.status, CONVERGED), length=0.0 * old.share)
         (evidence, members), new = self._evidence(given, old), tree.apply(np.copy, old)
-        own = Estimate(*(x[members] for x in old))
+        own = SearchState(*(x[members] for x in old))
         found = search.advanced(self.plan, self.tol, evidence, own, [x.rows for x in lines])
         for into, values in zip(new, found, strict=True):
             into[members] = values
         return new
 
 
-def _finished(estimate: Estimate) -> Any:
+def _finished(estimate: SearchState) -> Any:
     return (estimate.status != SEARCHING).all()
 
 

@@ -14,7 +14,7 @@ from factorgraph.labels import Axis, dataset, labelled
 from factorgraph.layout.flat import names
 from factorgraph.messages.rows import Rows
 from factorgraph.schedules.gauss_newton.plan import TangentPlan
-from factorgraph.schedules.gauss_newton.search import Estimate
+from factorgraph.schedules.gauss_newton.search import SearchState
 from factorgraph.schedules.gauss_newton.tangents import Tangents
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class EstimateFamily(_OverBatch):
         reals = [v for v in plan.layout.variables if v.kind == "real"]
         self._shown = {f"{v.name}_mean": v for v in reals if not problem.settled(v.name)}
 
-    def label(self, message: Estimate) -> "xr.Dataset":
+    def label(self, message: SearchState) -> "xr.Dataset":
         """Return the values as ``x_mean`` and so on, with the state of the search."""
         found = {
             name: self._array(
@@ -98,20 +98,20 @@ class EstimateFamily(_OverBatch):
         parts |= {"share": message.share, "damping": message.damping}
         return dataset(found | {name: self._array(x) for name, x in parts.items()})
 
-    def edit(self, message: Estimate, changes: Parts) -> Estimate:
+    def edit(self, message: SearchState, changes: Parts) -> SearchState:
         """Return the estimate from which the search starts afresh, at other values."""
         point = message.point.copy()
         for name in changes.keys() & self._shown.keys():
             point[:, self._layout.cells_of(self._shown[name].name)] = changes[name].reshape(
                 len(point), -1
             )
-        return Estimate.at(point)._replace(iterations=message.iterations)
+        return SearchState.at(point)._replace(iterations=message.iterations)
 
-    def change(self, message: Estimate) -> Any:
+    def change(self, message: SearchState) -> Any:
         """Return the length of the next step, in standard deviations."""
         return np.max(message.length)
 
-    def route(self, message: Estimate) -> Route:
+    def route(self, message: SearchState) -> Route:
         """Return a link to each unknown variable."""
         shown = [v.name for v in self._shown.values()]
         return Route([Link(None, {}, name, {}) for name in shown], ["the tangents"], shown)

@@ -29,7 +29,7 @@ from factorgraph.schedules.gauss_newton.binding import (
     with_outputs,
 )
 from factorgraph.schedules.gauss_newton.search import CONVERGED
-from factorgraph.schedules.gauss_newton.window import Arrival, Horizon
+from factorgraph.schedules.gauss_newton.window import ArrivalRows, Horizon
 from factorgraph.schedules.junction.evidence import Evidence
 from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.recurrence.base import Recurrence
@@ -48,8 +48,8 @@ class WindowMode(NamedTuple):
 
     steps: np.ndarray
     values: dict[str, np.ndarray]
-    arrival: Arrival
-    upcoming: Arrival
+    arrival: ArrivalRows
+    upcoming: ArrivalRows
     status: np.ndarray
     iterations: np.ndarray
     length: np.ndarray
@@ -74,7 +74,7 @@ class HorizonStep(StepProgram):
             data[edge], recent[name] = name, [edge.at(place) for place in places]
         reals = (v for v in variables.values() if v.kind == "real")
         values = {v.name: np.zeros((*self._shape(v).values(), v.size)) for v in reals}
-        count, arrival = np.zeros((), int), Arrival.flat(self.windows.size)
+        count, arrival = np.zeros((), int), ArrivalRows.flat(self.windows.size)
         like = tree.spec_of(WindowMode(count, values, arrival, arrival, count, count, np.zeros(())))
         self.mode, self.executor = Edge("window", like), Edge("executor", Spec((), int))
         rule = functools.partial(in_numpy, self._solve)
@@ -102,7 +102,7 @@ class HorizonStep(StepProgram):
         return {dim: sizes[dim] for dim in sorted(variable.over, key=lambda dim: dim != TIME)}
 
     def _window(
-        self, t: int, recent: Mapping[str, np.ndarray], arrival: Arrival, compiled: bool | None
+        self, t: int, recent: Mapping[str, np.ndarray], arrival: ArrivalRows, compiled: bool | None
     ) -> Problem:
         variables, count = self.windows.problem.template.variables, len(self.windows.steps(t))
         values = {name: _latest(variables[name], x, count) for name, x in recent.items()}

@@ -31,7 +31,7 @@ SHORTEST = 1e-10
 NEAR = 0.3
 
 
-class Estimate(NamedTuple):
+class SearchState(NamedTuple):
     """The latest accepted `point`, from which ``point + share * step`` is to be tried.
 
     `length` is that of the step in standard deviations, and `slope` the cost's along it. `costs`
@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
     iterations: np.ndarray
 
     @classmethod
-    def at(cls, point: np.ndarray) -> "Estimate":
+    def at(cls, point: np.ndarray) -> "SearchState":
         """Return the state before any iteration."""
         n = len(point)
         share, length, slope, damping = np.array([1.0, np.inf, 0.0, 0.0])[:, None].repeat(n, 1)
@@ -109,8 +109,8 @@ def measures(
 
 
 def advanced(
-    plan: TangentPlan, tol: float, evidence: Evidence, old: Estimate, tangents: Sequence[Rows]
-) -> Estimate:
+    plan: TangentPlan, tol: float, evidence: Evidence, old: SearchState, tangents: Sequence[Rows]
+) -> SearchState:
     """Return the next state of some members, given their rows at the trial point."""
     here, share = measures(plan, evidence, tangents, old.step), old.share
     feasible = (here.violation == 0) & (old.violations[:, 0] == 0)
@@ -144,8 +144,9 @@ def advanced(
     tangents = [Rows(*(x[chosen] for x in rows)) for rows in tangents]
     step = plan.step(evidence, tangents, damping)
     there = measures(plan, evidence, tangents, step)
-    done = (there.length <= tol + there.floor) & (there.violation == 0) & (damping == 0)
-    found = Estimate(
+    violation = here.violation[chosen]
+    done = (there.length <= tol + there.floor) & (violation == 0) & (damping == 0)
+    found = SearchState(
         old.trial[chosen] + done[:, None] * step,
         ~done[:, None] * step,
         share[chosen],
@@ -154,7 +155,7 @@ def advanced(
         damping,
         there.largest < NEAR,
         np.column_stack([there.cost, old.costs[chosen, :-1]]),
-        np.column_stack([there.violation, old.violations[chosen, :-1]]),
+        np.column_stack([violation, old.violations[chosen, :-1]]),
         np.where(done, CONVERGED, SEARCHING),
         new.iterations[chosen],
     )

@@ -23,7 +23,7 @@ from factorgraph.template import ROW, Template
 from factorgraph.variables import TIME, Ref, Variable
 
 
-class Arrival(NamedTuple):
+class ArrivalRows(NamedTuple):
     """``matrix @ frontier = target``, with each `variance` one or zero, times a constant."""
 
     target: np.ndarray
@@ -32,19 +32,19 @@ class Arrival(NamedTuple):
     log_scale: np.ndarray
 
     @classmethod
-    def flat(cls, n: int) -> "Arrival":
+    def flat(cls, n: int) -> "ArrivalRows":
         """Return the one that says nothing."""
         return cls(np.zeros(n), np.zeros((n, n)), np.ones(n), np.zeros(()))
 
 
 class ArrivalCost(Factor):
-    """What the steps that have left a window say of its first ones: an `Arrival`."""
+    """What the steps that have left a window say of its first ones: an `ArrivalRows`."""
 
     child = "out"
     linear = True
 
     def __init__(self, frontier: Sequence[Ref], size: int) -> None:
-        target, matrix, variance, _ = Arrival.flat(size)
+        target, matrix, variance, _ = ArrivalRows.flat(size)
         super().__init__(
             out=affine(target),
             matrix=coefficient(matrix, "the arrival cost"),
@@ -101,7 +101,7 @@ class Horizon:
         """Return the steps of the window that ends at one."""
         return range(max(t + 1 - self.length, 0), t + 1)
 
-    def window(self, t: int, values: Mapping[str, np.ndarray], arrival: Arrival) -> Problem:
+    def window(self, t: int, values: Mapping[str, np.ndarray], arrival: ArrivalRows) -> Problem:
         """Return the problem of the window that ends at step `t`, given its data."""
         whole, steps = self.problem, self.steps(t)
         template, numbers = self._template(steps), dict(whole.numbers)
@@ -129,7 +129,7 @@ class Horizon:
                 values[name] = np.where(gaps, 0.0, values[name])
         return found.with_values(values, ())
 
-    def next_arrival(self, plan: TangentPlan, evidence: Evidence, old: Arrival) -> Arrival:
+    def next_arrival(self, plan: TangentPlan, evidence: Evidence, old: ArrivalRows) -> ArrivalRows:
         """Integrate a window's first step out of the tangents of the factors that read it."""
         layout, known, point = plan.layout, plan.pattern.known_cells, evidence.point
         assert point is not None
@@ -174,7 +174,7 @@ class Horizon:
         message = rows.Rows(*(x[0] for x in rows.eliminate(1 + len(gone), (), stacked)[0]))
         matrix = cleared(message.values, rows.GATHERED * message.extent)[:, :-1]
         target, noisy = message.values[:, -1] + matrix @ point[0, kept], message.exact == 0
-        return Arrival(
+        return ArrivalRows(
             target, matrix, 1.0 * noisy, message.log_scale[0] + HALF_LOG_TWO_PI * noisy.sum()
         )
 

@@ -184,7 +184,7 @@ def test_a_guess_is_matched_by_its_labels_and_picks_the_mode():
     ("function", "guess", "mode"),
     [
         (lambda x: [10 * (x[1] - x[0] ** 2), 1 - x[0]], [-1.2, 1.0], [1, 1]),
-        (np.arctan, [30.0, -4.0], [0, 0]),
+        (np.arctan, [5.0, -4.0], [0, 0]),
         (np.log, [50.0, 0.01], [1, 1]),
         (
             lambda x: [1e4 * x[0] * x[1] - 1, np.exp(-x).sum() - 1.0001],

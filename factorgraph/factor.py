@@ -53,6 +53,10 @@ class Factor(Flags):
     _entry_dim = ""
     #: The port that holds the covariance of the Gaussian noise that `forward` adds, if any.
     cov_port: str | None = None
+    #: Whether it is a constraint of plans: `tangent` gives `size` entries, which must lie between
+    #: its ports ``lower`` and ``upper``, with any `probability`.
+    bounding: bool = False
+    probability: float | None = None
     #: Once in a graph: the user's functions that its coefficients are computed by.
     functions: tuple[Callable[..., Any], ...] = ()
     #: In a `Template`: what holds the user's code still, and this factor's place among its roots.

@@ -10,6 +10,7 @@ from .bayesian.regression import Regression as Regression
 from .bayesian.weights import Dirichlet as Dirichlet
 from .bayesian.weights import PointWeights as PointWeights
 from .categorical import Categorical as Categorical
+from .constraint import Constraint as Constraint
 from .cost import Cost as Cost
 from .counts import Binomial as Binomial
 from .counts import Poisson as Poisson

@@ -96,12 +96,18 @@ class Applied:
             lambda x, spread, fixed: exact(x, fixed, spread=spread, gap=gap), [at, spread]
         )
 
-    def hessian(self, at: Array) -> tuple[Array, Array, Array]:
-        """Return a single value (...), its gradient and its Hessian at one point (..., n)."""
-        single = derivatives.hessian(
-            lambda *args: self._at(*args)[0], self._recordings, two_sided=True
-        )
-        return self._over(single, [at])
+    def hessian(self, at: Array, weights: Array = None) -> tuple[Array, Array, Array]:
+        """Return a single value (...), its gradient and its Hessian at one point (..., n).
+
+        With `weights` (..., size), that value is the weighted sum of the function's.
+        """
+
+        def single(point: Array, *rest: Any) -> Array:
+            values = self._at(point, rest[-1])
+            return values[0] if weights is None else (rest[0] * values).sum()
+
+        rule = derivatives.hessian(single, self._recordings, two_sided=True)
+        return self._over(rule, [at] if weights is None else [at, weights])
 
     def _at(self, point: Array, fixed: Mapping[str, Array]) -> Array:
         """Return the value at one point. It is an error if that is not finite."""

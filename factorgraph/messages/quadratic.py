@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from factorgraph.engine import linalg
-from factorgraph.engine.control import loop
-from factorgraph.engine.linalg import diagonal, outer
 from factorgraph.engine.tree import Array
 from factorgraph.messages.gaussian import Gaussian, total
 
@@ -59,40 +56,3 @@ class Quadratic(NamedTuple):
 def square(values: Array, rank: int, n: int) -> Array:
     """Return scalars, diagonals or matrices (`rank` 0, 1, 2) as n by n matrices."""
     return values if rank == 2 else (values if rank else values[..., None])[..., None] * np.eye(n)
-
-
-def solve_free(hessian: Array, free: Array, right: Array) -> Array:
-    """Solve ``hessian @ X = right`` in the `free` components, leaving the others at zero."""
-    return linalg.solve(np.where(outer(free, free), hessian, 0.0), right)
-
-
-def box_minimum(gradient: Array, hessian: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-    """Minimise a convex quadratic between bounds, by an active-set method.
-
-    Return the minimiser (..., m), and which of its components no bound holds.
-    """
-    m = gradient.shape[-1]
-    if m == 1:
-        wanted = -linalg.solve(hessian, gradient[..., None])[..., 0]
-        return np.clip(wanted, lower, upper), (wanted > lower) & (wanted < upper)
-    unit = np.where(diagonal(hessian) > 0, 1 / np.sqrt(diagonal(hessian)), 0.0)
-
-    def improve(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        point, free, _ = state
-        slope = gradient + np.matvec(hessian, point)
-        step = -solve_free(hessian, free, slope[..., None])[..., 0]
-        bound = np.where(step > 0, upper, lower)
-        room = np.where(step != 0, (bound - point) / step, np.inf)
-        reach = np.minimum(room.min(-1, keepdims=True), 1.0)
-        blocked = room <= reach
-        point = np.where(blocked, bound, point + reach * step)
-        # At the minimum of the free components, let go of the bound that pulls inward the most.
-        slope = (gradient + np.matvec(hessian, point)) * unit
-        pull = np.where(free | (lower == upper), 0.0, np.where(point >= upper, slope, -slope))
-        stopped = blocked.any(-1, keepdims=True)
-        freed = ~stopped & (pull > 0) & (pull == pull.max(-1, keepdims=True))
-        return point, (free & ~blocked) | freed, ~(blocked | freed).any()
-
-    shape = np.broadcast_shapes(gradient.shape, hessian.shape[:-1], lower.shape, upper.shape)
-    start = np.clip(np.zeros(shape), lower, upper), np.ones(shape, bool), np.False_
-    return loop(4 * m + 4, improve, start, until=lambda state: state[2])[:2]

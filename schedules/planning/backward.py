@@ -69,13 +69,14 @@ class PlanBinding(Binding):
         self.stage = stage = task.stage
         self.port_inputs, self.labels = PortInputs(stage.grounding), StageNaming(stage)
         labels, lead, n, m = self.labels, shape(stage.modes), stage.n, stage.m
+        self._timed = [*stage.costs, *stage.constraints]
         #: How many steps before the first decision the data are read.
         self.past = max(
             max(ref.delay - each.ahead, 0) if ref.variable.name in stage.grounding.known else 0
-            for each in (*stage.dynamics, *stage.costs)
+            for each in (*stage.dynamics, *self._timed)
             for ref in each.instance.factor.refs
         )
-        self.active = Edge("weights of the costs", Spec((len(stage.costs),)), (TIME,), fill=0.0)
+        self.active = Edge("weights of the costs", Spec((len(self._timed),)), (TIME,), fill=0.0)
         self.start = Edge("start", Situation(Spec(lead), Spec((*lead, n)), Spec((*lead, n, n))))
         self.value = Edge(
             "cost to go",
@@ -112,7 +113,11 @@ class PlanBinding(Binding):
         """Return the backward pass; `options` are those of `rules.minimise`."""
         stage = self.stage
         work = Transition(stage, self.port_inputs, point, stage.n + stage.m, self.active, noisy)
-        cost = work.backward(self.value.at(time=Shift(1)), about)
+        return self.minimised(work, work.backward(self.value.at(time=Shift(1)), about), *options)
+
+    def minimised(self, work: Transition, cost: Edge, *options: Any) -> list[Step]:
+        """Return the backward pass whose sends up to the `cost` of deciding are in `work`."""
+        stage = self.stage
 
         def minimise(cost: Quadratic, *options: Any) -> tuple[Quadratic, Law, Quadratic]:
             return *rules.minimise(stage, cost, *options), cost
@@ -142,7 +147,7 @@ class PlanBinding(Binding):
         """Return a workspace in which only what `begin` writes depends on the start."""
         workspace = self.runner.workspace(self.sizes(problem), self._windows(problem))
         workspace.faults = []  # a trial path may leave the domain of a function
-        self.rows(workspace, self.active)[...] = problem.multipliers(self.stage.costs)
+        self.rows(workspace, self.active)[...] = problem.multipliers(self._timed)
         self.begin(workspace, problem)
         return workspace
 
@@ -252,6 +257,8 @@ class DynamicProgramming(Planner):
             return f"{stage.nonlinear[0].instance} is not linear or quadratic"
         if task.limits is not None:
             return "the inputs have limits"
+        if stage.constraints:
+            return f"there is {stage.constraints[0].instance} to keep"
         if stage.choices and stage.n:
             return f"the best {stage.choices[0].name} depends on the real {stage.reals[0]}"
         return None
@@ -276,7 +283,7 @@ class BellmanBinding(PlanBinding):
         inputs = np.zeros((*ones, stage.m))
         point = Derived(functools.partial(rules.point, stage), self.centre, inputs)
         about = Derived(lambda state: np.concatenate([state, inputs], -1), self.centre)
-        decide = functools.partial(rules.decide, stage, limits=None)
+        decide = functools.partial(rules.decide, stage)
         last = wire("decide", decide, [self.first, about, self.start], self.decision)
         self.runner = Runner(Program([*self.sweep(point, self.centre, True), last]))
 

@@ -12,7 +12,7 @@ from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.messages.discrete import Axes
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.results.beliefs import Axis
-from factorgraph.schedules.planning.rules import DECISION
+from factorgraph.schedules.planning.rules import DECISION, Bounded
 from factorgraph.schedules.planning.stage import Stage
 
 
@@ -60,6 +60,13 @@ class StageNaming(SlotNaming):
             found |= {prefix + name: part for name, part in parts.items()}
         return found
 
+    def bounded(self, found: Bounded) -> dict[str, Any]:
+        """Label a constraint's quantity and its bounds."""
+        own = (Axis("entry", tuple(range(found.quantity.size))),)
+        arrays = np.broadcast_arrays(found.quantity.mean, found.lower, found.upper)
+        named = dict(zip(("mean", "lower", "upper"), arrays, strict=True))
+        return self.parts(self.stage.axes, named, dict.fromkeys(named, own))
+
     def parts(
         self, modes: Axes, arrays: Mapping[str, Array], axes: Mapping[str, tuple[Axis, ...]]
     ) -> dict[str, Any]:
@@ -73,6 +80,17 @@ class StageNaming(SlotNaming):
                 values = np.reshape(values, (*(mode.size for mode in kept), *core))
                 found[name] = self.array(values, kept, *own)
         return found
+
+
+def constraint_names(stage: Stage, limited: bool) -> tuple[str, ...]:
+    """Return a name of its own for each entry of a stage's constraints, and of any limits."""
+    wholes: list[Any] = [(str(x.instance), x.instance.factor) for x in stage.constraints]
+    found: list[str] = []
+    for i, (name, factor) in enumerate(wholes):
+        earlier = sum(other == name for other, _ in wholes[:i])
+        name += f" #{earlier + 1}" * bool(earlier)
+        found += [f"{name}[{k}]" for k in range(factor.size)] if factor.size > 1 else [name]
+    return (*found, *(f"limits[{k}]" for k in range(stage.m * limited)))
 
 
 def spoken(slot: Slot) -> str:

@@ -1,18 +1,16 @@
 """Planning along a path: linearise, pass costs backward, roll forward, and repeat.
 
-This is iterative LQR (Li and Todorov 2004) with limits (Tassa et al. 2014), and a path for each
-mode that the future depends on.
+This is iterative LQR (Li and Todorov 2004), with a path for each mode that the future depends on.
+`interior` adds the messages of constraints and limits, and `attempts` the restarts.
 """
 
-import functools
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from factorgraph.engine import linalg, tree
-from factorgraph.engine.program import Edge, Index, Program, Repeat, Scan, Shift, Step
+from factorgraph.engine import linalg
+from factorgraph.engine.program import Edge, Index, Program, Repeat, Shift, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import Derived, wire
@@ -23,37 +21,36 @@ from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages.discrete import align
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.quadratic import Quadratic
-from factorgraph.options import generator, require_count, require_size
+from factorgraph.options import require_count, require_size
 from factorgraph.schedules.base import Binding
-from factorgraph.schedules.planning import rules
+from factorgraph.schedules.planning import centring, rules
+from factorgraph.schedules.planning.attempts import ATTEMPT, ITERATION, Attempts, Course, Progress
 from factorgraph.schedules.planning.backward import PlanBinding, Planner, Replanner
+from factorgraph.schedules.planning.bounds import Bounds
+from factorgraph.schedules.planning.centring import FREE, RUNNING, Centring, PassTotals
+from factorgraph.schedules.planning.interior import InteriorPoint
 from factorgraph.schedules.planning.policy import Leg, Policy
 from factorgraph.schedules.planning.rules import Decision, Law, Limits, Situation, TrustRegion
 from factorgraph.schedules.planning.task import Task
 from factorgraph.schedules.planning.transition import Transition
 from factorgraph.variables import TIME
 
-ATTEMPT, ITERATION, HALVING = "attempt", "iteration", "halving"
-#: The first attempt follows the guess. The next holds the state where it starts, and follows the
-#: law for the dynamics there, which keeps an unstable system in hand. The rest are random.
-HELD = 1
-HALVINGS = 8
+HALVING, HALVINGS = "halving", 8
 #: A longer plan has more local optima, so the default number of random attempts grows with it.
 FEWEST_RESTARTS, MOST_RESTARTS = 4, 12
-#: The correlation between successive random inputs.
-SMOOTHNESS = 0.8
 #: An attempt gives up once its steps have been damped this much without a gain.
 MOST_DAMPING = 1e3
 
 
 @dataclass(frozen=True)
 class Iterated(Planner):
-    """A local optimum, for gates, nonlinear factors, any cost, limits, or actions on a real state.
+    """A local optimum, for gates, nonlinear factors, any cost, bounds, or actions on a real state.
 
     Parameters
     ----------
     iterations
-        The most backward passes for each attempt.
+        The most backward passes for each attempt. In a controller, after its first plan, it is the
+        budget for all the attempts of one step, which then returns the best plan so far.
     restarts
         How many random input sequences to try besides the guess. By default one for every two
         steps of the horizon, from 4 to 12, or none where the problem is convex.
@@ -65,7 +62,7 @@ class Iterated(Planner):
         Zero takes every pass that gains, with no `ConvergenceWarning`.
     """
 
-    iterations: int = 100
+    iterations: int = 200
     restarts: int | None = None
     spread: Any = None
     tol: float = 1e-10
@@ -87,33 +84,25 @@ class Iterated(Planner):
 
 
 #: A controller's default. Each step starts from the last one's plan, so a few loose passes keep up.
-IN_THE_LOOP = Iterated(iterations=15, tol=1e-4)
+IN_THE_LOOP = Iterated(iterations=40, tol=1e-4)
 
 
-class Progress(NamedTuple):
-    """An attempt's cost so far, its damping, and whether it has converged."""
+class Feedback(NamedTuple):
+    """Riccati's matrix and gain at one step."""
 
-    cost: Array
-    damping: Array
-    converged: Array
-
-
-class Guess(NamedTuple):
-    """The inputs and joint choice that an attempt starts from, or standard normal noise."""
-
-    inputs: Array
-    choice: Array
+    hessian: Array
+    gain: Array
 
 
 class IteratedBinding(PlanBinding):
-    """Several attempts at a path, of which the cheapest is kept."""
+    """Several attempts at a path, of which the cheapest within its bounds is kept."""
 
     def __init__(self, task: Task, how: Iterated) -> None:
         super().__init__(task)
         self.how, stage, labels = how, self.stage, self.labels
         lead, n, m = shape(stage.modes), stage.n, stage.m
-        convex = not stage.nonlinear and not stage.choices
-        self._restarts = 0 if convex and how.restarts is None else how.restarts
+        straight = all(x.instance.factor.linear or not x.instance.reals for x in stage.constraints)
+        self.convex = straight and not stage.nonlinear and not stage.choices
         # Paths that branch spread out, which adds to the cost and must be carried along.
         self.branches = len(stage.axes) > len(stage.averaged)
         self.noisy = self.branches and not stage.nonlinear
@@ -124,49 +113,53 @@ class IteratedBinding(PlanBinding):
         input_view = labels.fields(stage.modes, inputs=(labels.inputs,), choice=())
         leg_view = Arrays(lambda leg: state_view.label(leg.state).merge(input_view.label(leg)))
         like = Leg(state, Spec((*lead, m)), Spec(lead, int))
-        status = Progress(Spec(), Spec(), Spec((), bool))
-        status_view = labels.fields((), cost=(), damping=(), converged=())
+        status = Progress(Spec(), Spec(), Spec((), bool), Spec())
+        status_view = labels.fields((), **dict.fromkeys(Progress._fields, ()))
         self.path = Edge("path", like, (TIME,), fill=0, view=leg_view)
         self.trial = Edge("trial path", like, (TIME,), view=leg_view)
         self.ahead = Edge("next state", state, view=state_view)
         self.spent = Edge("cost so far", Spec(), view=scalar("cost"))
+        self.owed = Edge("bounds' cost so far", Spec(), view=scalar("cost"))
         self.progress = Edge("progress", status, view=status_view)
         self.accepted = Edge("accepted", Spec((), bool), view=scalar("accepted"))
         self.done = Edge("done", Spec((), bool), view=scalar("done"))
-        self.guess = Edge("guess", Guess(Spec((m,)), Spec((), int)), (ATTEMPT, TIME), fill=0)
-        self.wander = Edge("random inputs", Spec((m,)), fill=0.0)
-        self.spread = Edge("spread", Spec((m,)))
         self.limits = task.limits and Edge("limits", Limits(Spec((m,)), Spec((m,))))
-        self.best = Edge(
-            "best path",
-            (like, self.law.like, self.value.like),
-            (TIME,),
-            fill=0,
-            view=Arrays(lambda best: leg_view.label(best[0])),
-        )
-        self.record = Edge(
-            "best attempt",
-            (status, self.first.like),
-            fill=0,
-            view=Arrays(lambda record: status_view.label(record[0])),
-        )
+        bounds = Bounds(stage, bool(task.limits)) if task.limits or stage.constraints else None
+        self.interior = bounds and InteriorPoint(self, bounds)
+        self._chancy = bounds is not None and bool(bounds.quantiles.any())
+        #: Bounds must hold whichever mode the start is in, so all modes share the first decision.
+        self._tied = bool(bounds and stage.modes)
+        #: Riccati's matrix and gain without the bounds, which say how paths spread about the plan.
+        self.feedback = None
+        if self._chancy or (self.branches and stage.constraints):
+            like = Feedback(self.value.like.hessian, self.law.like.gain)
+            view = labels.fields(stage.modes, gain=(labels.inputs, labels.state))
+            self.feedback = Edge("feedback without bounds", like, (TIME,), fill=0, view=view)
+        self.attempts = attempts = Attempts(self)
         improve = Repeat(ITERATION, [*self._line_search(), *self._backward()], until=self.done)
-        attempts = Scan(ATTEMPT, [*self._begin(), improve, *self._keep_best()])
-        args = [self.record, self.best.at(time=self.past), self.start, self.limits]
-        self.runner = Runner(Program([attempts, wire("decide", self._decide, args, self.decision)]))
+        body = [*attempts.begin(), *([self.interior.begin()] if self.interior else []), improve]
+        args = [attempts.record, attempts.best.at(time=self.past), self.start]
+        steps = [
+            Repeat(ATTEMPT, [*body, *attempts.end()], until=attempts.finished),
+            wire("decide", self._decide, args, self.decision),
+        ]
+        self.runner = Runner(Program(steps))
+
+    def restarts(self, horizon: int) -> int:
+        """Return the number of random attempts."""
+        usual = 0 if self.convex else min(max(horizon // 2, FEWEST_RESTARTS), MOST_RESTARTS)
+        return usual if self.how.restarts is None else self.how.restarts
 
     def sizes(self, task: Task) -> dict[str, int]:
         """Return the length of each dimension that the program loops over."""
-        usual = min(max(task.horizon // 2, FEWEST_RESTARTS), MOST_RESTARTS)
-        restarts = usual if self._restarts is None else self._restarts
-        loops = {ATTEMPT: 2 + restarts, ITERATION: self.how.iterations + 1, HALVING: HALVINGS}
-        return super().sizes(task) | loops
+        loops = {ATTEMPT: 2 + self.restarts(task.horizon), ITERATION: self.how.iterations + 1}
+        return super().sizes(task) | loops | {HALVING: HALVINGS}
 
     def filled(self, problem: Task) -> Workspace:
         """Return a workspace that holds a task's numbers, its start and its first guesses."""
         workspace = super().filled(problem)
         lower, upper = problem.limits or Limits(-np.inf, np.inf)
-        workspace[self.spread][...] = self.how.spread or (upper - lower) / 2
+        workspace[self.attempts.spread][...] = self.how.spread or (upper - lower) / 2
         if self.limits:
             workspace[self.limits].lower[...], workspace[self.limits].upper[...] = lower, upper
         return workspace
@@ -174,37 +167,30 @@ class IteratedBinding(PlanBinding):
     def begin(self, workspace: Workspace, task: Task) -> None:
         """Write the start, the guess and the random numbers."""
         super().begin(workspace, task)
-        (inputs, choices), rng = workspace.arrays[self.guess], generator(task.seed)
-        inputs[0, self.past : -1], choices[0, self.past : -1] = task.guess or (0.0, 0)
-        rng.standard_normal(out=inputs[HELD + 1 :])
-        if self.stage.choices:
-            options = math.prod(shape(self.stage.choices))
-            choices[HELD + 1 :] = rng.integers(options, size=choices[HELD + 1 :].shape)
+        self.attempts.load(workspace, task)
 
-    def shifted(self, workspace: Workspace) -> tuple[np.ndarray, np.ndarray]:
-        """Return the best path's decisions in its likeliest modes, as the next step's guess."""
-        (probs, _, _), inputs, choice = workspace[self.best][0]
-        steps = np.minimum(np.arange(self.past + 1, len(choice)), len(choice) - 2)
-        if not self.stage.modes:
-            return inputs[steps], choice[steps]
-        likeliest = probs[steps].reshape(len(steps), -1).argmax(-1)
-        at = (steps, *np.unravel_index(likeliest, shape(self.stage.modes)))
-        return inputs[at], choice[at]
+    def shifted(self, workspace: Workspace) -> Any:
+        """Return the best plan, as the next step's guess."""
+        return self.attempts.shifted(workspace)
 
     def law_found(self, workspace: Workspace) -> Law:
         """Return the law about the best path."""
-        return self.rows(workspace, self.best)[1]
+        return self.rows(workspace, self.attempts.best).law
 
     def result(self, problem: Any, workspace: Workspace) -> Policy:
         """Return the best path, and the law that holds near it."""
-        decision, (legs, law, value) = self.decided(workspace), self.rows(workspace, self.best)
-        law = Law(legs.inputs - np.matvec(law.gain, legs.state.mean), law.gain, legs.choice)
-        converged = self.checked(workspace)
-        return Policy(problem, law, value.moved(-legs.state.mean), decision, legs, False, converged)
+        decision = self.decided(workspace)
+        legs, found, value, excess = self.rows(workspace, self.attempts.best)
+        law = Law(legs.inputs - np.matvec(found.gain, legs.state.mean), found.gain, legs.choice)
+        status, converged = workspace[self.attempts.record][0], self.checked(workspace)
+        if self._tied and converged:  # the law is for one who knows the mode
+            law.step[0] += found.step[0]
+        value, feasible = value.moved(-legs.state.mean), bool(status.violation == 0)
+        return Policy(problem, law, value, decision, legs, False, converged, feasible, excess)
 
     def checked(self, workspace: Workspace) -> bool:
         """Tell whether the best attempt converged, and warn if not."""
-        status = workspace[self.record][0]
+        status = workspace[self.attempts.record][0]
         if self.how.tol and not status.converged:
             cure = (
                 "No step from it saves anything. Check that the costs and dynamics are smooth."
@@ -219,54 +205,49 @@ class IteratedBinding(PlanBinding):
         budget = not self.how.tol or replace(self.how, spread=None) == IN_THE_LOOP
         return Replanner(self, None if budget else self.checked)
 
-    def _begin(self) -> list[Step]:
-        def fresh() -> tuple[Progress, Array]:
-            return Progress(np.inf, 0.0, False), np.zeros(self.stage.m)
+    def _followed(self, law: Law, leg: Leg, t: Array, first: Decision, known: Array) -> Law:
+        """Return a step's law, in which the modes share the `first` decision once it is `known`."""
+        shared = law._replace(step=first.inputs - leg.inputs, choice=first.choice)
+        return rules.either(known & (t == self.past), shared, law)
 
-        args = [Index(ATTEMPT), Index(TIME), self.guess, self.wander, self._spread(), self.limits]
-        return [
-            wire("start afresh", fresh, [], (self.progress, self.wander), bookkeeping=True),
-            self.along([wire("guess", self._guess, args, (self.path, self.law, self.wander))]),
-        ]
-
-    def _spread(self) -> Derived:
-        n, rank = self.stage.n, len(self.stage.modes) + len(self.stage.choices)
-
-        def spread(given: Array, record: tuple[Progress, Quadratic]) -> Array:
-            bend = linalg.diagonal(record[1].hessian)[..., n:].max(tuple(range(rank)))
-            natural = np.sqrt(2 * abs(record[0].cost) / bend)
-            return np.where(given < np.inf, given, np.where(natural < np.inf, natural, 1.0))
-
-        return Derived(spread, self.spread, self.record)
-
-    def _guess(
-        self, attempt: Array, t: Array, guess: Guess, last: Array, spread: Array, limits: Any
-    ) -> Tree:
-        fresh = np.where(t == self.past, 1.0, math.sqrt(1 - SMOOTHNESS**2))
-        wander = SMOOTHNESS * last + fresh * guess.inputs
-        centre: Array = 0.0
-        if limits is not None:
-            centre = np.where(limits.upper - limits.lower < np.inf, sum(limits) / 2, 0.0)
-        inputs = np.where(attempt > HELD, centre + spread * wander, guess.inputs)
-        state = Situation(0.0, 0.0, 0.0 if self.branches else None)
-        return Leg(state, inputs, guess.choice), Law(0.0, 0.0, guess.choice), wander
+    def _law(self, known: Any = True) -> Any:
+        args = self.law, self.path, Index(TIME), self.decision, known
+        return Derived(self._followed, *args) if self._tied else self.law
 
     def _line_search(self) -> list[Step]:
-        stage, rebased = self.stage, self.branches and not self.stage.choices
+        stage, inside = self.stage, self.interior
+        # A convex problem needs no test of its steps, once they keep within the bounds.
+        sure = self.convex and inside is not None
+        rebased = self.branches and not stage.choices and not sure
+        search = inside and inside.centring
 
-        def set_out(start: Situation) -> tuple[Situation, float]:
-            return start._replace(cov=0.0 if self.branches else None), 0.0
+        def set_out(start: Situation) -> tuple[Situation, float, float]:
+            return start._replace(cov=0.0 if self.branches else None), 0.0, 0.0
 
-        def follow(halving: Array, now: Situation, leg: Leg, law: Law, limits: Any) -> Leg:
+        def length(halving: Array, now: Centring | None) -> Array:
             # New gains change the spread, so a step of zero first sets the cost to beat.
             share = np.where(halving < rebased, 0.0, 0.5 ** (halving - float(rebased)))
-            inputs = leg.inputs + share * law.step + np.matvec(law.gain, now.mean - leg.state.mean)
-            return Leg(now, np.clip(inputs, *limits) if limits else inputs, law.choice)
+            return share if now is None else share * now.primal
 
-        def judge(iteration: Array, halving: Array, spent: Array, now: Progress) -> Tree:
+        def follow(share: Array, t: Array, now: Situation, leg: Leg, law: Law, limits: Any) -> Leg:
+            inputs = leg.inputs + share * law.step + np.matvec(law.gain, now.mean - leg.state.mean)
+            choice = law.choice
+            if self._tied:
+                modes, likeliest = tuple(range(now.probs.ndim)), now.probs == now.probs.max()
+                mean = (now.probs[..., None] * inputs).sum(modes) / now.probs.sum()
+                shared = mean, np.where(likeliest, choice, 0).max()
+                inputs, choice = rules.either(t == self.past, shared, (inputs, choice))
+            return Leg(now, np.clip(inputs, *limits) if limits else inputs, choice)
+
+        def judge(i: Array, halving: Array, spent: Array, now: Progress, *bounds: Any) -> Tree:
             spent = np.where(np.isnan(spent), np.inf, spent)
-            baseline = (halving < rebased) & (now.cost < np.inf)
-            accepted = (iteration == 0) | ((spent <= now.cost) & (halving >= rebased))
+            baseline, gains = (halving < rebased) & (now.cost < np.inf), spent <= now.cost
+            if bounds:
+                owed, search, totals = bounds
+                owed = owed - np.where(search.phase == RUNNING, totals.cost, 0.0)
+                gains = sure | (spent + owed <= now.cost + 1e-13 * search.size)
+                gains = (search.primal == 0) | (gains & (spent < np.inf))
+            accepted = (i == 0) | (gains & (halving >= rebased))
             return accepted, now._replace(cost=np.where(accepted | baseline, spent, now.cost))
 
         def step_on(leg: Leg, chances: Any, state: Gaussian, cost: Quadratic, spent: Array) -> Tree:
@@ -275,27 +256,36 @@ class IteratedBinding(PlanBinding):
             return rules.advance(stage, leg.state, leg.choice, chances, state), spent
 
         def adopt(held: Array, accepted: Array, trial: Leg, leg: Leg, start: Situation) -> Leg:
-            leg = _either(accepted, trial, leg)
+            leg = rules.either(accepted, trial, leg)
             still = leg.state._replace(mean=start.mean, cov=0.0 if self.branches else None)
-            return leg._replace(state=_either(held, still, leg.state))
+            return leg._replace(state=rules.either(held, still, leg.state))
 
-        point = Derived(self._spread_point, self.trial, self.law)
+        point = Derived(self._spread_point, self.trial, self.feedback or self.law)
         work = Transition(stage, self.port_inputs, point, 0, self.active, self.noisy)
-        cost = work.expected("cost of the step")
-        args: list[Any] = [Index(HALVING), self.ahead, self.path, self.law, self.limits]
+        cost, share = work.expected("cost of the step"), Derived(length, Index(HALVING), search)
+        law = self._law(Derived(lambda i: i > 0, Index(ITERATION)))
+        args: list[Any] = [share, Index(TIME), self.ahead, self.path, law, self.limits]
         moved = [self.trial, work.chances, work.state, cost, self.spent]
+        if inside and not sure:
+            owed = [self.owed, inside.merit(work, share)]
+            work.sends.append(wire("add up", np.add, owed, self.owed, bookkeeping=True))
         roll = [
             wire("follow the law", follow, args, self.trial),
             *work.sends,
             wire("step on", step_on, moved, (self.ahead, self.spent)),
         ]
         args = [Index(ITERATION), Index(HALVING), self.spent, self.progress]
+        args += [self.owed, search, inside.totals] if inside else []
+        sums = (self.ahead, self.spent, self.owed)
         tries: list[Step] = [
-            wire("set out", set_out, [self.start], (self.ahead, self.spent), bookkeeping=True),
+            wire("set out", set_out, [self.start], sums, bookkeeping=True),
             self.along(roll),
             wire("compare costs", judge, args, (self.accepted, self.progress)),
         ]
-        args = [self._held(), self.accepted, self.trial, self.path, self.start]
+        if search:
+            args = [search, share, self.accepted]
+            tries.append(wire("note the step's length", _taken, args, search, bookkeeping=True))
+        args = [self.attempts.holding, self.accepted, self.trial, self.path, self.start]
         return [
             Repeat(HALVING, tries, until=self.accepted),
             self.along([wire("keep the cheaper", adopt, args, self.path, bookkeeping=True)]),
@@ -309,62 +299,127 @@ class IteratedBinding(PlanBinding):
         root = linalg.root(leg.state.cov) @ linalg.join([np.eye(stage.n), law.gain.mT], -1, 2)
         return Gaussian.of(mean, {"spread": align(root, stage.modes, stage.axes)})
 
-    def _held(self) -> Derived:
-        return Derived(lambda a, i: (a == HELD) & (i == 0), Index(ATTEMPT), Index(ITERATION))
-
     def _backward(self) -> list[Step]:
+        stage, inside, holding = self.stage, self.interior, self.attempts.holding
+
         def damp(held: Array, accepted: Array, now: Progress) -> Progress:
             eased = np.where(now.damping > 0.5, now.damping / 10, 0.0)
             damping = np.where(accepted, eased, np.maximum(1.0, 10 * now.damping))
             return Progress(np.where(held, np.inf, now.cost), damping, False)
 
-        def room(held: Array, limits: Limits, leg: Leg) -> Limits:
-            return _either(held, Limits(-np.inf, np.inf), limits.around(leg.inputs))
+        def lower(now: Centring, totals: PassTotals) -> Centring:
+            return centring.lowered(now, totals, self.how.tol, self.convex, bool(stage.choices))
 
-        def check(now: Progress, start: Situation, value: Quadratic) -> Tree:
-            promised = (start.probs * value.value).sum()
-            saving = abs(now.cost - promised)
-            settled = (saving <= self.how.tol * abs(now.cost)) & (now.cost < np.inf)
-            stuck = (now.damping > MOST_DAMPING) | ~np.isfinite(promised)
-            return now._replace(converged=settled & (now.damping == 0)), settled | stuck
-
-        point = Derived(lambda leg: rules.point(self.stage, leg.state.mean, leg.inputs), self.path)
+        point = Derived(lambda leg: rules.point(stage, leg.state.mean, leg.inputs), self.path)
         about = Derived(lambda leg: leg.state.mean, self.path.at(time=Shift(1)))
-        limits = self.limits and Derived(room, self._held(), self.limits, self.path)
         trust = Derived(_trust_region, self.progress, self.path, self.limits)
-        args = [self.progress, self.start, self.value.at(time=self.past)]
-        return [
-            wire("damp", damp, [self._held(), self.accepted, self.progress], self.progress),
-            *self.sweep(point, about, self.noisy, limits, trust),
-            wire("test for convergence", check, args, (self.progress, self.done)),
+        work = Transition(
+            stage, self.port_inputs, point, stage.n + stage.m, self.active, self.noisy
+        )
+        bend = self._unbounded(work, about) if self.feedback else None
+        terms = inside.press(work) if inside else []
+        later = self.value.at(time=Shift(1))
+        cost = work.backward(later, about, *terms, bend=bend if self.branches else None)
+        steps: list[Step] = [
+            wire("damp", damp, [holding, self.accepted, self.progress], self.progress)
         ]
+        if inside:
+            steps.append(
+                wire("lower the barrier", lower, [inside.centring, inside.totals], inside.centring)
+            )
+        steps += self.minimised(work, cost, trust)
+        promised = Derived(
+            lambda x, y: (x.probs * y.value).sum(), self.start, self.value.at(time=self.past)
+        )
+        if self._tied:
+            leg = self.path.at(time=self.past)
+            args = [
+                self.first,
+                leg,
+                self.start,
+                Derived(_trust_region, self.progress, leg, self.limits),
+            ]
+            steps.append(wire("decide for all modes at once", self._shared, args, self.decision))
+            promised = Derived(lambda decision: decision.cost, self.decision)
+        args = [Index(ITERATION), self.progress, promised, self.attempts.now, self.attempts.passes]
+        found: list[Edge] = [self.progress, self.done, self.attempts.passes]
+        if inside:
+            steps += (
+                inside.spread(Derived(lambda law: law.gain, self.feedback)) if self._chancy else []
+            )
+            steps += inside.forward(self._law())
+            args += [
+                holding,
+                self.attempts.resumed,
+                self.first,
+                inside.totals,
+                inside.centring,
+                inside.scales,
+            ]
+            found += [inside.centring, inside.scales]
+        return [*steps, wire("test for convergence", self._check, args, tuple(found))]
 
-    def _keep_best(self) -> list[Step]:
-        def cheaper(attempt: Array, now: Progress, record: Tree) -> Array:
-            return (attempt == 0) | (now.cost < record[0].cost - self.how.tol * abs(now.cost))
+    def _unbounded(self, work: Transition, about: Derived) -> Derived:
+        """Add the sends of Riccati's step without the bounds, and return the next step's matrix."""
+        assert self.feedback is not None
 
-        better = Derived(cheaper, Index(ATTEMPT), self.progress, self.record)
-        rows = [better, (self.path, self.law, self.value), self.best]
-        totals = [better, (self.progress, self.first), self.record]
-        return [
-            self.along([wire("keep the cheapest", _either, rows, self.best, bookkeeping=True)]),
-            wire("record", _either, totals, self.record, bookkeeping=True),
-        ]
+        def minimise(cost: Quadratic) -> Feedback:
+            value, law = rules.minimise(self.stage, cost)
+            return Feedback(value.hessian, law.gain)
 
-    def _decide(self, record: Tree, best: Tree, start: Situation, limits: Any) -> Decision:
-        (status, cost), leg = record, best[0]
-        if not self.stage.modes:
-            return Decision(leg.inputs, leg.choice, status.cost)
+        later = self.value.at(time=Shift(1))
+        bend = Derived(lambda law: law.hessian, self.feedback.at(time=Shift(1)))
+        cost = work.backward(Derived(lambda x, y: x._replace(hessian=y), later, bend), about)
+        work.sends.append(wire("minimise without bounds", minimise, [cost], self.feedback))
+        return bend
+
+    def _check(
+        self, i: Array, now: Progress, promised: Array, course: Course, passes: Array, *bounds: Any
+    ) -> Tree:
+        tol, warm = self.how.tol, course.warm > 0
+        size, saving, met, rest = abs(now.cost), abs(now.cost - promised), np.True_, ()
+        stuck = (now.damping > MOST_DAMPING) | ~np.isfinite(promised)
+        steady = now.damping == 0
+        if bounds:
+            holding, resumed, first, totals, search, scales = bounds
+            free = search.phase == FREE
+            engage = free & ~holding & ((totals.crossing > 0) | bool(self.stage.choices))
+            bend = linalg.diagonal(first.hessian).max() if first.hessian.size else 0.0
+            scales = rules.either(engage, centring.measured(totals, size + saving, bend), scales)
+            saving = abs(now.cost + totals.cost - promised)
+            size = np.where(free & ~engage, size, centring.size(now.cost, totals, scales))
+            search = search._replace(size=size, saving=saving)
+            tol = np.maximum(tol, np.where(free, 0.0, centring.resolution(search)))
+            met = (free & ~engage) | centring.settled(search, totals, scales, self.how.tol)
+            search = centring.aimed(search, totals, scales, engage, resumed)
+            rest = centring.yielded(search, totals, scales)
+            now = now._replace(violation=centring.violation(totals, scales))
+        # The last plan is near, but one more step is cheap and brings it much nearer.
+        settled = (saving <= tol * size) & (now.cost < np.inf) & met & ((i > 0) | ~warm)
+        converged = settled & steady
+        if bounds and not self.stage.m:  # no other choices do better, whatever the barrier promised
+            converged = (settled | stuck) & np.isfinite(promised)
+        spent = warm & (passes >= self.how.iterations)
+        return now._replace(converged=converged), settled | stuck | spent, passes + 1, *rest
+
+    def _shared(self, cost: Quadratic, leg: Leg, start: Situation, trust: Any = None) -> Decision:
+        about = linalg.join([leg.state.mean, leg.inputs], -1)
+        return rules.decide(self.stage, cost, about, start._replace(cov=0 * start.cov), trust)
+
+    def _decide(self, record: Tree, best: Tree, start: Situation) -> Decision:
+        (status, cost), leg = record, best.leg
+        if self._tied or not self.stage.modes:
+            first = (0,) * len(self.stage.modes)
+            return Decision(leg.inputs[first], leg.choice[first], status.cost)
         # Short of convergence a further step is untried, so only reconcile the modes' inputs.
         cost = cost._replace(gradient=np.where(status.converged, cost.gradient, 0.0))
-        about = linalg.join([leg.state.mean, leg.inputs], -1)
-        return rules.decide(self.stage, cost, about, start._replace(cov=0 * start.cov), limits)
+        return self._shared(cost, leg, start)
+
+
+def _taken(now: Centring, share: Array, accepted: Array) -> Centring:
+    return now._replace(taken=np.where(accepted, share, 0.0))
 
 
 def _trust_region(now: Progress, leg: Leg, limits: Limits | None) -> TrustRegion:
     span = np.inf if limits is None else limits.upper - limits.lower
     return TrustRegion(now.damping, np.where(span < np.inf, span, 1 + abs(leg.inputs)))
-
-
-def _either(test: Array, yes: Tree, no: Tree) -> Tree:
-    return tree.apply(functools.partial(np.where, test), yes, no)

@@ -12,8 +12,8 @@ from factorgraph.labels import dataset
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages.discrete import align
 from factorgraph.messages.quadratic import Quadratic
-from factorgraph.results.beliefs import labelled
-from factorgraph.schedules.planning.families import StageNaming
+from factorgraph.results.beliefs import Axis, labelled
+from factorgraph.schedules.planning.families import StageNaming, constraint_names
 from factorgraph.schedules.planning.rules import Decision, Law, Situation
 from factorgraph.schedules.planning.stage import Stage
 from factorgraph.schedules.planning.task import Task
@@ -44,6 +44,8 @@ class Policy:
         Whether the law is the optimum for every state. If not, it holds near `path`.
     converged
         False if an iterated plan stopped before its tolerance was met.
+    feasible
+        Whether the plan keeps every constraint. If not, `violations` tells which gave way.
     """
 
     task: Task
@@ -53,6 +55,24 @@ class Policy:
     legs: Leg | None
     exact: bool
     converged: bool
+    feasible: bool = True
+    excess: Any = None
+
+    @property
+    def violation(self) -> float:
+        """The most by which any bound is broken at any step, in that bound's own units."""
+        return np.float64(0.0 if self.excess is None else self.excess.max(initial=0.0))
+
+    @functools.cached_property
+    def violations(self) -> "xr.DataArray":
+        """How far each entry of each constraint is broken, (time, constraint)."""
+        constraints, columns = self.task.stage.constraints, list[np.ndarray]()
+        for each in constraints:  # a row of `excess` has those that its decision can change
+            for _ in range(each.instance.factor.size):  # type: ignore[attr-defined]
+                columns.append(np.roll(self.excess[:, len(columns)], each.ahead))
+        axis = Axis("constraint", constraint_names(self.task.stage, False))
+        values = np.reshape(columns, (len(columns), self.task.horizon)).T
+        return labelled(values, [TIME], self._axes, [axis], "violations")
 
     @functools.cached_property
     def gain(self) -> "xr.DataArray":
@@ -133,6 +153,9 @@ class Policy:
     def __repr__(self) -> str:
         stage = self.task.stage
         quality = "exact" if self.exact else "local" if self.converged else "not converged"
+        if not self.feasible:
+            worst = self.violations.max(TIME).idxmax().item()
+            quality = f"infeasible: {worst} gives way by {self.violation:.3g}"
         state = ", ".join(map(str, (*stage.modes, *stage.reals))) or "no state"
         return (
             f"Policy ({quality}) for {', '.join(stage.decided)} over {self.task.horizon} steps, "

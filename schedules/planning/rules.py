@@ -23,12 +23,13 @@ from factorgraph.messages import mixture
 from factorgraph.messages.discrete import align
 from factorgraph.messages.functions import port_rank, recordings
 from factorgraph.messages.gaussian import OWN, Gaussian, Moments, gaussian, stack, total
-from factorgraph.messages.quadratic import Quadratic, box_minimum, solve_free
+from factorgraph.messages.quadratic import Quadratic
 from factorgraph.rules import Required
 from factorgraph.schedules.planning.stage import Stage
 
 #: The source that stands for a small change in the state and the inputs, end to end.
 DECISION = "decision"
+_BOUNDS = ("lower", "upper")
 
 
 class ModeProbabilities(NamedTuple):
@@ -60,9 +61,14 @@ class Limits(NamedTuple):
     lower: Array
     upper: Array
 
-    def around(self, inputs: Array) -> "Limits":
-        """Return the limits on a change to `inputs`."""
-        return Limits(self.lower - inputs, self.upper - inputs)
+
+class Bounded(NamedTuple):
+    """A constraint's quantity and its bounds (..., 1 or entries), and whether they apply."""
+
+    quantity: Gaussian
+    lower: Array
+    upper: Array
+    applies: Array
 
 
 class TrustRegion(NamedTuple):
@@ -73,6 +79,13 @@ class TrustRegion(NamedTuple):
 
     damping: Array
     reach: Array
+
+    def stiffened(self, slope: Array, bend: Array) -> Array:
+        """Return a cost's curvature in the inputs (modes, choices, m, m), with the damping."""
+        own, damping = linalg.diagonal(bend), self.damping
+        least = abs(slope) / np.maximum(self.reach, 1e-300)[..., None, :]
+        more = np.where(own > 0, damping * np.maximum(own, least), (1 + damping) * least)
+        return bend + more[..., None] * np.eye(slope.shape[-1])
 
 
 class Decision(NamedTuple):
@@ -136,10 +149,39 @@ def charge(factor: Factor, size: int, ports: Mapping[str, Any], active: Array) -
     return Quadratic(*(np.where(active > 0, part, 0.0) for part in cost.scaled(active)))
 
 
-def pull_back(stage: Stage, later: Quadratic, about: Array, state: Gaussian) -> Quadratic:
-    """Return the next step's cost to go, which is `about` a state, as a function of this one."""
-    later, about = tree.apply(lambda x: align(x, stage.next_modes, stage.axes), (later, about))
-    return later.moved(state.mean - about).expected(state, DECISION, stage.n + stage.m)
+def bound(factor: Factor, ports: Mapping[str, Any], active: Array) -> Bounded:
+    """Return a constraint's quantity to first order, with its bounds."""
+    lower, upper = (
+        ports[name] if factor.ports[name].shape else ports[name][..., None] for name in _BOUNDS
+    )
+    return Bounded(factor.rules.tangent(**_unbounded(ports)), lower, upper, active > 0)
+
+
+def curvature(factor: Factor, size: int, ports: Mapping[str, Any], prices: Array) -> Quadratic:
+    """Return what the bending of a constraint's function adds to the cost, at some prices."""
+    arguments = _unbounded(ports)
+    reals = stack([x for x in arguments.values() if isinstance(x, Gaussian)])
+    found = factor.rules.expansion(prices=prices, **arguments).through(reals.roots[DECISION])
+    priced = (prices != 0).any(-1)[..., None, None]
+    return Quadratic(np.zeros(()), np.zeros(size), np.where(priced, found.hessian, 0.0))
+
+
+def pull_back(
+    stage: Stage, later: Quadratic, about: Array, state: Gaussian, bend: Array = None
+) -> Quadratic:
+    """Return the next step's cost to go, which is `about` a state, as a function of this one.
+
+    Bounds hold a mode's mean, and not each branch that makes it up. So with them, what branches pay
+    for straying from that mean has a curvature of its own, `bend`.
+    """
+    later, about, bend = tree.apply(
+        lambda x: align(x, stage.next_modes, stage.axes), (later, about, bend)
+    )
+    size, own = stage.n + stage.m, later if bend is None else later._replace(hessian=bend)
+    found = own.moved(state.mean - about).expected(state, DECISION, size)
+    if bend is None:
+        return found
+    return found._replace(hessian=later.expected(state, DECISION, size).hessian)
 
 
 def expect(
@@ -163,26 +205,18 @@ def expect(
 
 
 def minimise(
-    stage: Stage, cost: Quadratic, limits: Limits | None = None, trust: TrustRegion | None = None
+    stage: Stage, cost: Quadratic, trust: TrustRegion | None = None
 ) -> tuple[Quadratic, Law]:
-    """Return the least cost for each state, and the law that gives it: one step of Riccati's.
-
-    `limits` (modes, m) bound the step, and an input that they hold gets no gain.
-    """
+    """Return the least cost for each state, and the law that gives it: one step of Riccati's."""
     n, m, rank = stage.n, stage.m, len(stage.modes)
     cost = _by_choice(stage, cost)
     lead = cost.value.shape
     step, gain = np.zeros((*lead, m)), np.zeros((*lead, m, n))
     if m:
         bend, slope = cost.hessian[..., n:, n:], cost.gradient[..., n:]
-        if trust is not None:
-            own, damping = linalg.diagonal(bend), trust.damping
-            least = abs(slope) / np.maximum(trust.reach, 1e-300)[..., None, :]
-            more = np.where(own > 0, damping * np.maximum(own, least), (1 + damping) * least)
-            bend = bend + more[..., None] * np.eye(m)
-        around = limits and Limits(*(bound[..., None, :] for bound in limits))
-        step, free = _best_step(slope, bend, around)
-        gain = -solve_free(bend, free, cost.hessian[..., n:, :n])
+        bend = bend if trust is None else trust.stiffened(slope, bend)
+        W, _ = linalg.whitener(bend)
+        step, gain = -np.vecmat(np.matvec(W, slope), W), -W.mT @ (W @ cost.hessian[..., n:, :n])
         cost = cost.moved(linalg.join([np.zeros(n), step], -1))
         cost = cost.through(linalg.join([np.eye(n), gain.mT], -1, 2))
     cost = cost._replace(hessian=0.5 * (cost.hessian + cost.hessian.mT))
@@ -195,7 +229,7 @@ def minimise(
 
 
 def decide(
-    stage: Stage, cost: Quadratic, about: Array, start: Situation, limits: Limits | None
+    stage: Stage, cost: Quadratic, about: Array, start: Situation, trust: TrustRegion | None = None
 ) -> Decision:
     """Return the one decision of least expected cost under a belief about the present state.
 
@@ -207,14 +241,15 @@ def decide(
     cost = _by_choice(stage, cost).moved(gap[..., None, :])
     unsure = (cost.hessian[..., :n, :n] * start.cov[..., None, :, :]).sum((-2, -1))
     cost = Quadratic(cost.value + 0.5 * unsure, cost.gradient[..., n:], cost.hessian[..., n:, n:])
+    bend = cost.hessian if trust is None else trust.stiffened(cost.gradient, cost.hessian)
+    bend = (start.probs[..., None, None, None] * bend).sum(modes)
     cost = Quadratic(*(part.sum(modes) for part in cost.scaled(start.probs[..., None])))
     step = cost.gradient
     if stage.m:
-        step, _ = _best_step(cost.gradient, cost.hessian, limits and limits.around(guess))
+        step = -linalg.solve(bend, cost.gradient[..., None])[..., 0]
     values = cost.moved(step).value
     choice = np.argmin(values, -1)
-    inputs = guess + linalg.pick(step, choice, -2)
-    return Decision(np.clip(inputs, *limits) if limits else inputs, choice, values.min())
+    return Decision(guess + linalg.pick(step, choice, -2), choice, values.min())
 
 
 def advance(
@@ -249,16 +284,19 @@ def taken(stage: Stage, probs: Array, choice: Array) -> Array:
     return np.where(chosen, probs[..., None], 0.0).reshape(shape(stage.modes) + options)
 
 
-def _best_step(slope: Array, bend: Array, limits: Limits | None) -> tuple[Array, Array]:
-    if limits is not None:
-        return box_minimum(slope, bend, *limits)
-    return -linalg.solve(bend, slope[..., None])[..., 0], np.ones(slope.shape[-1], bool)
+def either(test: Array, yes: Any, no: Any) -> Any:
+    """Return one of two trees of arrays, entry by entry."""
+    return tree.apply(functools.partial(np.where, test), yes, no)
 
 
 def _by_choice(stage: Stage, cost: Quadratic) -> Quadratic:
     """Return a cost with one axis for the joint choice, in place of one for each or none."""
     lead, rank = (*shape(stage.modes), math.prod(shape(stage.choices))), cost.value.ndim
     return Quadratic(*(part.reshape(lead + part.shape[rank:]) for part in cost))
+
+
+def _unbounded(ports: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in ports.items() if name not in _BOUNDS}
 
 
 def _at_means(factor: Factor, ports: Mapping[str, Any]) -> tuple[dict[str, Array], Gaussian]:

@@ -14,7 +14,7 @@ from factorgraph.errors import GraphError, ScheduleError
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Shape, Slot
 from factorgraph.layout.walk import parents_first
 from factorgraph.messages.discrete import Axes
-from factorgraph.variables import TIME
+from factorgraph.variables import TIME, Ref
 
 #: A series long enough for any lag or pinned step. Which steps a cost applies at is found later.
 ENDLESS = 2**40
@@ -53,6 +53,8 @@ class Stage:
         The costs that are charged between them.
     earliest
         The same costs, each charged to the last decision that can change it.
+    constraints
+        The constraints, placed in the same way.
     axes
         The modes, the choices, and the discrete slots that the dynamics draw.
     """
@@ -64,7 +66,7 @@ class Stage:
         self.decided = tuple(decided)
         acts = [slot for name in decided for slot in grounding.slots(template.variables[name])]
         costs = [each for each in grounding.instances if each.factor.planning_only]
-        if not costs:
+        if all(each.factor.bounding for each in costs):
             raise GraphError("There is nothing to plan for. Add a Cost to the graph.")
         self._definers = self._find_definers(costs)
         carried = {x.current for each in self._definers.values() for x in each.hidden if x.lag}
@@ -76,11 +78,14 @@ class Stage:
 
         # A cost that the decision at its own step cannot change is charged to the one before.
         placed = [StageFactor(each, int(not self._late & set(each.hidden))) for each in costs]
-        self.earliest = placed
+        self.earliest = [each for each in placed if not each.instance.factor.bounding]
+        self.constraints = [each for each in placed if each.instance.factor.bounding]
+        for each in self.constraints:
+            _require_known_bounds(each.instance, decided)
         state, self.dynamics = self._gather(placed, set(decisions))
         self.costs = [
             StageFactor(each, 0) if set(each.hidden) <= state else StageFactor(each, ahead)
-            for each, ahead in placed
+            for each, ahead in self.earliest
         ]
         if unused := set(decided) - {x.name for p in placed + self.dynamics for x in p.slots}:
             raise GraphError(
@@ -134,7 +139,11 @@ class Stage:
     def timeless(self) -> bool:
         """Whether no array has an axis of time, and no cost is pinned to a step from the start."""
         timed = any(TIME in which.values.dims for _, which in self.grounding.template.labelled)
-        pins = [ref.step for each in self.costs for ref in each.instance.factor.refs]
+        pins = [
+            ref.step
+            for each in (*self.costs, *self.constraints)
+            for ref in each.instance.factor.refs
+        ]
         return not timed and all(pin is None or pin < 0 for pin in pins)
 
     @functools.cached_property
@@ -235,6 +244,20 @@ class Stage:
                 f"{names} define each other within a step. To plan, let one read .prev."
             )
         return state, [each for each, _ in order if each is not None]
+
+
+def _require_known_bounds(constraint: Instance, decided: Sequence[str]) -> None:
+    ports = constraint.factor.ports
+    for atom in (*ports["lower"].atoms(), *ports["upper"].atoms()):
+        if (
+            isinstance(atom, Ref)
+            and atom.variable.kind == "input"
+            and atom.variable.name in decided
+        ):
+            raise GraphError(
+                f"A bound of {constraint} reads {atom}, which is being planned. Bound the "
+                "difference, or put it in function=."
+            )
 
 
 def _reached(roots: Iterable[Slot], parents: Mapping[Slot, Iterable[Slot]]) -> set[Slot]:

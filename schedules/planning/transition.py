@@ -27,9 +27,11 @@ class Transition(Sender):
     size
         The entries of its source `rules.DECISION`; zero where no derivatives are wanted.
     active
-        The edge that holds each cost's multiplier at each step.
+        The edge that holds the multiplier of each cost, and then of each constraint, at each step.
     noisy
         Whether the factors' noise adds to the costs.
+    charged
+        Whether to send the costs at all.
     """
 
     def __init__(
@@ -40,7 +42,9 @@ class Transition(Sender):
         size: int,
         active: Edge,
         noisy: bool,
+        charged: bool = True,
     ) -> None:
+        self._size, self._active = size, active
         self.stage, self.port_inputs, self.labels = stage, port_inputs, StageNaming(stage)
         super().__init__()
         self.chances: list[Edge] = []
@@ -67,8 +71,34 @@ class Transition(Sender):
                 self.labels.quadratic(stage.axes, self.labels.both),
                 each.instance.factor,
             )
-            for i, each in enumerate(stage.costs)
+            for i, each in enumerate(stage.costs if charged else ())
         ]
+
+    def bounded(self) -> list[Edge]:
+        """Add the send of each constraint's quantity and bounds."""
+        return [
+            self.send(
+                str(each.instance),
+                "measure the constraint",
+                functools.partial(rules.bound, each.instance.factor),
+                [self._ports(each), Derived(operator.itemgetter(i), self._active)],
+                Arrays(self.labels.bounded),
+                each.instance.factor,
+            )
+            for i, each in enumerate(self.stage.constraints, len(self.stage.costs))
+        ]
+
+    def curvature(self, constraint: StageFactor, prices: Any) -> Edge:
+        """Add the send of the cost that a constraint's bending adds, at some prices."""
+        factor = constraint.instance.factor
+        return self.send(
+            f"curvature of {constraint.instance}",
+            "weigh the constraint's curvature by its price",
+            functools.partial(rules.curvature, factor, self._size),
+            [self._ports(constraint), prices],
+            self.labels.quadratic(self.stage.axes, self.labels.both),
+            factor,
+        )
 
     def expected(self, name: str, *more: Edge) -> Edge:
         """Add the send that totals the costs and any `more`, over (modes, choices)."""
@@ -81,16 +111,16 @@ class Transition(Sender):
             self.labels.quadratic((*stage.modes, *stage.choices), self.labels.both),
         )
 
-    def backward(self, later: Access, about: Any) -> Edge:
+    def backward(self, later: Any, about: Any, *more: Edge, bend: Any = None) -> Edge:
         """Add the sends for the cost of a decision and all after it, given the `later` cost."""
         future = self.send(
             "future cost",
             "pull the cost to go back through the dynamics",
             functools.partial(rules.pull_back, self.stage),
-            [later, about, self.state],
+            [later, about, self.state, bend],
             self.labels.quadratic(self.stage.axes, self.labels.both),
         )
-        return self.expected("cost of deciding", future)
+        return self.expected("cost of deciding", future, *more)
 
     def _ports(self, each: StageFactor, without: str | None = None) -> dict[str, Any]:
         modes = tuple(slot.older(each.ahead) for slot in self.stage.axes)

@@ -45,6 +45,11 @@ class Unrolled:
     def __init__(self, stage: Stage, temperature: float, noise: float, passive: bool) -> None:
         if stage.grounding.sizes:
             raise ScheduleError("The path integral takes no plates. Use schedules.Iterated().")
+        if stage.constraints:
+            raise ScheduleError(
+                f"The path integral cannot keep {stage.constraints[0].instance}. Use "
+                "schedules.Iterated()."
+            )
         self.stage, self.temperature = stage, temperature
         self.variables: dict[str, Variable] = {}
         self._numbers: dict[Coefficient, Loader] = {}

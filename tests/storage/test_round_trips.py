@@ -109,6 +109,8 @@ def every_node():
         nodes.GreaterThan(w.at(0), w.at(1)),
         nodes.Parity([bit.at(0), bit.at(1)], odd=True),
         nodes.Cost(x.last - [1, 2], weight=[1.0, 3.0]),
+        nodes.Constraint(x, upper=[1.0, np.inf], probability=0.9),
+        nodes.Constraint([u], function=sum, lower=fg.select([0.0, -np.inf], s)),
         nodes.Cost([s], [0.0, 1.0]),
         nodes.Cost([u], function=sum),
         nodes.Dirichlet(r[0], [1.0, 2.0]),

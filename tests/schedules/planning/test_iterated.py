@@ -4,14 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy.optimize import lsq_linear, minimize
+from scipy.optimize import minimize
 from scipy.special import softmax
 
 import factorgraph as fg
 from factorgraph import schedules
-from factorgraph.messages.quadratic import box_minimum
 from factorgraph.nodes import Categorical, Cost, Node, Normal, SoftmaxGate
 from factorgraph.nodes.nonlinear import Nonlinear
 
@@ -34,18 +31,6 @@ def refined(step, cost, x0, inputs, limit=None):
         bounds=bounds,
         tol=1e-13,
     )
-
-
-@settings(max_examples=40)
-@given(st.integers(0, 10**6), st.integers(1, 6))
-def test_the_minimum_in_a_box_is_that_of_bounded_least_squares(seed, m):
-    rng = np.random.default_rng(seed)
-    M, b = rng.normal(size=(m + 1, m)), 3 * rng.normal(size=m + 1)
-    lower = rng.normal(size=m) - 0.5
-    upper = lower + rng.choice([0.5, 2.0, np.inf], m)
-    with np.errstate(all="ignore"):
-        found, _ = box_minimum(-M.T @ b, M.T @ M, lower, upper)
-    np.testing.assert_allclose(found, lsq_linear(M, b, (lower, upper), "bvls").x, atol=1e-8)
 
 
 def test_limits_on_two_inputs_give_the_constrained_optimum():
@@ -106,7 +91,7 @@ def test_restarts_swing_a_weak_pendulum_up_from_rest():
     alone = schedules.Iterated(restarts=0)
     assert fg.plan(g, u, 50, [0.0, 0.0], alone, limits=3.0).cost == pytest.approx(50 * 60)
     warm = fg.plan(g, u, 50, [0.0, 0.0], alone, limits=3.0, guess=inputs)
-    assert warm.cost <= policy.cost
+    assert warm.cost <= policy.cost * (1 + 1e-12)  # an interior point ends just inside
     with pytest.warns(fg.ConvergenceWarning):
         hasty = fg.plan(g, u, 50, [0.3, 0.0], schedules.Iterated(1), limits=3.0)
     assert not hasty.converged

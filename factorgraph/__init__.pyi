@@ -29,6 +29,7 @@ from .results.posterior import Posterior as Posterior
 from .schedules.control.calls import plan as plan
 from .schedules.control.calls import start_plan as start_plan
 from .schedules.control.controller import Controller as Controller
+from .schedules.control.simulation import simulate as simulate
 from .schedules.debugging import compare as compare
 from .schedules.debugging import start as start
 from .schedules.debugging import start_most_probable as start_most_probable

@@ -7,6 +7,7 @@ import numpy as np
 
 from factorgraph.errors import DataError
 from factorgraph.models.identification.episodes import Episodes
+from factorgraph.models.identification.prediction_error import Innovations
 from factorgraph.models.identification.regression import Line, Sample, canonical, predictive
 
 #: The free run that tunes a reduced model covers as many samples as fit in so many numbers.
@@ -40,6 +41,9 @@ class Subspace:
         The past and the future are each `window` samples.
     weights
         One for each sample: that of the windows whose future starts there.
+    feedback
+        Whether the inputs answer the outputs. The future inputs then carry the future noise, and
+        are not partialled out. A long autoregression takes out their effect instead (Jansson 2003).
 
     Attributes
     ----------
@@ -49,11 +53,17 @@ class Subspace:
         The canonical correlations, once the future inputs are partialled out of both sides.
     """
 
-    def __init__(self, episodes: Episodes, window: int, weights: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        episodes: Episodes,
+        window: int,
+        weights: np.ndarray | None = None,
+        feedback: bool = False,
+    ) -> None:
         p, m = self._p, self._m = episodes.y.shape[1], episodes.u.shape[1]
         both = np.hstack([episodes.y, episodes.u])
         self.times, (rows,) = episodes.windows([(both, range(-window, window))])
-        self._rows, self._weighted = rows, weights is not None
+        self._rows, self._weighted, self._feedback = rows, weights is not None, feedback
         weights = None if weights is None else weights[self.times]
         self.count = len(rows) if weights is None else int(np.count_nonzero(weights))
         if not self.count:
@@ -67,8 +77,17 @@ class Subspace:
         columns = np.eye(rows.shape[1]).reshape(2 * window, p + m, -1)
         self._past, self._next = (np.concatenate(columns[k : window + k]) for k in (0, 1))
         self._y, self._u = columns[window:, :p], columns[window:, p:]
-        ordered = self._sample.through(np.vstack([*self._u, self._past, *self._y]))
-        self._partial = ordered.regression(window * m).cov
+        if feedback:
+            slope = self._regression(self._y[0], self._past).slope
+            later = [np.concatenate(columns[k : window + k]) for k in range(window)]
+            future = np.eye(rows.shape[1])[len(self._past) :]
+            rest = [
+                y - slope @ lags @ future.T @ future for y, lags in zip(self._y, later, strict=True)
+            ]
+            self._partial = self._sample.through(np.vstack([self._past, *rest])).cov
+        else:
+            both = np.vstack([self._past, *self._y])
+            self._partial = self._regression(both, np.concatenate(self._u)).cov
         self.correlations, directions = canonical(self._partial, len(self._past))
         self._variates = np.sqrt(self.correlations)[:, None] * directions
 
@@ -94,6 +113,33 @@ class Subspace:
             return self._realised(usual, False)
         other = predictive(self._partial, len(self._past))[:order]
         return min((self._realised(read, True) for read in (usual, other)), key=lambda x: x.error)
+
+    def innovations(self, order: int) -> Innovations:
+        """Return the model on the leading variates. With feedback its D is zero."""
+        read, u, y = self._variates[:order], self._u[0], self._y[0]
+        x, n, m = read @ self._past, order, self._m
+        output = self._regression(y, x if self._feedback else np.vstack([x, u]))
+        C, D = np.hsplit(np.pad(output.slope, ((0, 0), (0, m * self._feedback))), [n])
+        step = self._regression(read @ self._next, np.vstack([x, u, y - C @ x - D @ u]))
+        A, B, K = np.hsplit(step.slope, [n, n + m])
+        B = np.column_stack([B, step.intercept + K @ output.intercept])
+        return Innovations(A, B, K, C, np.column_stack([D, output.intercept]))
+
+    def autoregression(self) -> Innovations:
+        """Return the regression of the outputs on the past, with a state for each past output."""
+        p, m, n = self._p, self._m, len(self._y) * self._p
+        on = self._past if self._feedback else np.vstack([self._past, self._u[0]])
+        line = self._regression(self._y[0], on)
+        past, D = np.hsplit(
+            np.pad(line.slope, ((0, 0), (0, m * self._feedback))), [len(self._past)]
+        )
+        K, B = np.hsplit(past.reshape(p, -1, p + m)[:, ::-1].swapaxes(0, 1).reshape(n, -1), [p])
+        C, D = np.eye(p, n), np.column_stack([D, line.intercept])
+        return Innovations(np.eye(n, k=p) + K @ C, np.pad(B, ((0, 0), (0, 1))) + K @ D, K, C, D)
+
+    def _regression(self, target: np.ndarray, on: np.ndarray) -> Line:
+        """Return the line of some combinations of the windows' columns on others."""
+        return self._sample.through(np.vstack([on, target])).regression(len(on))
 
     def _realised(self, read: np.ndarray, free: bool) -> Realisation:
         n, m, error = len(read), self._m, np.inf

@@ -1,4 +1,4 @@
-"""A linear state-space model from recordings: the paper's Algorithm 1."""
+"""A linear state-space model from recordings."""
 
 import functools
 from collections.abc import Collection, Sequence, Sized
@@ -9,6 +9,7 @@ import numpy as np
 
 from factorgraph.errors import DataError, GraphError
 from factorgraph.graph import Graph
+from factorgraph.models.identification import selection
 from factorgraph.models.identification.episodes import (
     Channels,
     Episodes,
@@ -23,6 +24,9 @@ from factorgraph.nodes import Normal
 from factorgraph.options import require_count
 from factorgraph.schedules.chain.schedules import Filter
 from factorgraph.schedules.inference import infer
+
+#: The window for weighted data, and for those that are too few to choose one by.
+WINDOW = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +117,14 @@ class LinearModel:
 
 
 def subspace_id(
-    y: Any, u: Any = None, state_dim: int | None = None, window: int = 10, *, weights: Any = None
+    y: Any,
+    u: Any = None,
+    state_dim: int | None = None,
+    window: int | None = None,
+    *,
+    weights: Any = None,
 ) -> LinearModel:
-    """Identify a linear model by canonical correlation analysis, without iteration.
+    """Identify a linear model by canonical correlation analysis, and refine it by its errors.
 
     Parameters
     ----------
@@ -124,37 +133,43 @@ def subspace_id(
         several episodes give a list or a stack of arrays for each, or only a list of ``(y, u)``
         pairs. Windows with a NaN are left out.
     state_dim
-        The order. By default it is `LinearModel.suggested_order`.
+        The order. By default the error on held-out data chooses it.
     window
-        How many samples make the past, and the future. It must cover the plant's memory.
+        How many samples make the past, and the future. By default held-out error chooses it. Give
+        one to get the paper's estimate, which is quick, unrefined and biased under feedback.
     weights
         One for each sample, in the form of `y`: that of the windows whose future starts there.
+        They too ask for the paper's estimate, by default with a window of 10.
 
     Returns
     -------
     LinearModel
     """
-    require_count(window, "window")
+    for count, name in ((window, "window"), (state_dim, "state_dim")):
+        if count is not None:
+            require_count(count, name)
     raw = Episodes.read(_pairs(y, u))
     episodes, (y_mean, y_scale, u_mean, u_scale) = standardised(raw)
-    p, m = len(y_mean), len(u_mean)
-    if state_dim is not None:
-        require_count(state_dim, "state_dim")
-        if state_dim > window * p:
-            raise GraphError(
-                f"A window of {window} samples of {p} outputs cannot reveal {state_dim} states. "
-                f"Use window={-(-state_dim // p) + 1} or more."
-            )
-    subspace = Subspace(episodes, window, None if weights is None else _weights(weights, raw))
-    if subspace.count <= (needed := 2 * window * (p + m)):
-        raise DataError(
-            f"There is too little data: {subspace.count} windows, where more than {needed} are "
-            f"needed. Record more, or use a window shorter than {window}."
-        )
-    order = state_dim or subspace.suggested_order()
-    require_excitation(episodes, min(2 * window, order + 2))
-    require_dither(episodes)
-    (slope, intercept, cov), state_cov, _ = subspace.realise(order)
+    tried = selection.windows(episodes, state_dim) if window is None and weights is None else []
+    if len(tried) > 1:
+        _require_rich_inputs(episodes, (state_dim or 1) + 2)
+        found, window = selection.selected(episodes, state_dim, tried)
+        subspace = Subspace(episodes, window)
+    else:
+        window = window or WINDOW
+        weights = None if weights is None else _weights(weights, raw)
+        subspace = _subspace(episodes, state_dim, window, weights)
+        order = state_dim or subspace.suggested_order()
+        _require_rich_inputs(episodes, min(2 * window, order + 2))
+        found = subspace.realise(order)
+        unstable = abs(np.linalg.eigvals(found.system.slope[:order, :order])).max() > 1
+        if (
+            unstable
+            and weights is None
+            and window <= max(selection.windows(episodes, order), default=0)
+        ):
+            found, _ = selection.selected(episodes, order, [window])
+    (slope, intercept, cov), state_cov, order = found.system, found.state_cov, len(found.state_cov)
     rows, columns = np.append(np.ones(order), y_scale), np.append(np.ones(order), u_scale)
     slope, cov = rows[:, None] * slope / columns, cov * np.outer(rows, rows)
     offset = rows * intercept + np.append(np.zeros(order), y_mean) - slope[:, order:] @ u_mean
@@ -164,6 +179,28 @@ def subspace_id(
         *(cov[x, x], cov[rest, rest], cov[x, rest], state_cov),
         *(subspace.correlations, subspace.suggested_order(), raw.channels),
     )
+
+
+def _subspace(episodes: Episodes, order: int | None, window: int, weights: Any) -> Subspace:
+    """Return the windows of one length, if they are enough to reveal an order."""
+    p, m = episodes.y.shape[1], episodes.u.shape[1]
+    if order is not None and order > window * p:
+        raise GraphError(
+            f"A window of {window} samples of {p} outputs cannot reveal {order} states. "
+            f"Use window={-(-order // p) + 1} or more."
+        )
+    subspace = Subspace(episodes, window, weights)
+    if subspace.count <= (needed := 2 * window * (p + m)):
+        raise DataError(
+            f"There is too little data: {subspace.count} windows, where more than {needed} are "
+            f"needed. Record more, or use a window shorter than {window}."
+        )
+    return subspace
+
+
+def _require_rich_inputs(episodes: Episodes, order: int) -> None:
+    require_excitation(episodes, order)
+    require_dither(episodes)
 
 
 def _several(value: Any) -> bool:

@@ -1,9 +1,18 @@
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.signal
 
 import factorgraph as fg
 from factorgraph import models
+from factorgraph.models.identification import prediction_error
+from factorgraph.models.identification.episodes import Episodes
+from factorgraph.models.identification.prediction_error import (
+    Errors,
+    Innovations,
+    Stretches,
+    refined,
+)
 
 A, B = np.array([[0.8, 0.4], [-0.3, 0.7]]), np.array([[1.0, 0.0], [0.5, -1.0]])
 C, D = np.array([[1.0, -1.0]]), np.array([[0.3, 0.0]])
@@ -104,3 +113,62 @@ Y, U = record(300, 0.1)
 def test_bad_recordings_are_refused_with_the_cause(y, u, options, words):
     with pytest.raises(fg.FactorGraphError, match=words):
         models.subspace_id(y, u, state_dim=2, **options)
+
+
+def test_the_default_is_exact_without_noise():
+    model = models.subspace_id(*record(400))
+    assert model.state_dim == 2
+    assert_identified(model, 1e-5)
+
+
+def closed_loop(A, gain, steps, seed):
+    """Return a log of a plant with two sensors, whose input answers them at once."""
+    rng, x, rows = np.random.default_rng(seed), np.zeros(2), []
+    for _ in range(steps):
+        y = x + rng.normal(0, 0.3, 2)
+        u = -y @ gain + rng.normal(0, 0.5)
+        x = A @ x + B[:, 0] * u + rng.normal(0, 0.2, 2)
+        rows.append([*y, u])
+    return np.split(np.array(rows), [2], axis=1)
+
+
+@pytest.mark.parametrize("poles", [(0.9, 0.5), (1.2, 0.5)])
+def test_feedback_does_not_bias_the_default_or_hide_an_unstable_pole(poles):
+    plant = np.diag(poles)
+    model = models.subspace_id(*closed_loop(plant, [0.8, 0.0], 4000, seed=3), state_dim=2)
+    expected = impulse(plant, B[:, :1], np.eye(2), np.zeros((2, 1)))[:4]
+    np.testing.assert_allclose(impulse(model.A, model.B, model.C, model.D)[:4], expected, atol=0.06)
+
+
+def test_an_unstable_plant_is_found_from_short_open_loop_episodes():
+    pairs = [record(25, 0.01, seed, A=1.3 * A) for seed in range(20)]
+    assert_identified(models.subspace_id(pairs, state_dim=2), 0.05, A=1.3 * A)
+
+
+def test_refinement_reaches_the_optimum_that_scipy_finds(monkeypatch):
+    monkeypatch.setattr(prediction_error, "SETTLED", 1e-12)
+    monkeypatch.setattr(prediction_error, "MOST_STEPS", 100)
+    y, u = record(150, 0.3)
+    data = Stretches.of(Episodes.read([(y, u)]))
+
+    def misses(numbers):
+        a, b, c, start = numbers[0], numbers[1:4], numbers[4:6], numbers[6]
+        x, found = start, []
+        for reading, push in zip(y[:, 0], u, strict=True):
+            found.append(reading - x - c[1])
+            x = a * x + b @ [*push, 1] + c[0] * found[-1]
+        return found
+
+    best = scipy.optimize.least_squares(misses, [0.5, 0, 0, 0, 0.1, 0, 0])
+    start = Innovations(*map(np.array, ([[0.5]], [[0.1, 0, 0]], [[0.1]], [[1.0]], [[0.0] * 3])))
+    found = Errors(refined(start, data, feedback=True), data, free=False).errors
+    assert (found**2).sum() == pytest.approx(2 * best.cost, rel=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 10}])
+def test_a_stable_arm_gets_a_stable_model(public_data, options):
+    u, y = np.loadtxt(public_data / "plants" / "daisy_robot_arm.dat").T
+    model = models.subspace_id(y[:512], u[:512], **options)
+    error = (model.simulate(u[512:], y[512:532])[:, 0] - y[512:])[20:]
+    assert abs(np.linalg.eigvals(model.A)).max() < 1
+    assert np.sqrt(np.mean(error**2)) < 0.05 * y.std()

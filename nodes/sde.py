@@ -82,6 +82,8 @@ class SDE(Factor):
             raise GraphError(f"SDE takes a whole real variable over time, not {out!r}.")
         self._take_drift(out, drift, arguments, **options)
         self.ports[DIFFUSION] = coefficient(diffusion, f"the diffusion of {out}")
+        if isinstance(dt, str):
+            raise GraphError(f"SDE({out}) takes dt as a number or a Timedelta, not as {dt!r}.")
         if isinstance(dt, datetime.timedelta | np.timedelta64):
             dt = dt / np.timedelta64(1, "s")
         if dt is not None:
@@ -209,8 +211,13 @@ class NonlinearSDE(SDE, Nonlinear):
 
     @property
     def effort(self) -> int:
-        """Every point of a line takes dozens of calls."""
-        return 50
+        """One step may take thousands of calls, so even a short run is worth compiling."""
+        return 500
+
+    def check(self) -> None:
+        """Note also whether there is any noise to follow."""
+        super().check()
+        self.noisy = not is_zero(self.ports[DIFFUSION])
 
     def _take_drift(
         self, out: Ref, drift: Any, arguments: Sequence[Any], tol: float = 1e-6, **options: Any
@@ -254,7 +261,7 @@ class NonlinearSDE(SDE, Nonlinear):
 
     def _fit(self, applied: Any, belief: Moments) -> Linearisation:
         line = super()._fit(applied, belief)
-        if self.method == "linearise":
+        if self.method == "linearise" or not self.noisy:
             return line
         return line._replace(error=line.error + applied.linearised(belief.mean, sloped=False)[2])
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import derivatives, linalg, tree
+from factorgraph.engine.auditing import excused
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
@@ -74,14 +75,14 @@ class FactorLearner(ABC):
     @functools.cached_property
     def blank(self) -> Sums:
         """Zeros in the shape of one `occurrence`, found by trying it."""
-        with np.errstate(all="ignore"):
-            return _zeros(self.occurrence(None, [*map(_example, self.atoms)]))
+        with np.errstate(all="ignore"), excused(np.True_):
+            return _zeros(self.occurrence(None, self._examples(self.atoms)))
 
     @functools.cached_property
     def blank_adjoint(self) -> Sums:
         """As `blank`, for `disturbed`."""
-        n, values = self.size, [*map(_example, self.adjoint_atoms or ())]
-        with np.errstate(all="ignore"):
+        n, values = self.size, self._examples(self.adjoint_atoms or ())
+        with np.errstate(all="ignore"), excused(np.True_):
             return _zeros(self.disturbed(Adjoint(np.zeros(n), np.eye(n)), np.zeros(n), values))
 
     @property
@@ -101,6 +102,10 @@ class FactorLearner(ABC):
 
     @abstractmethod
     def _statistics(self, atom: Atom) -> Tree: ...
+
+    def _examples(self, atoms: Sequence[Any]) -> list[Array]:
+        """Return values that show the shapes. An integration gives up at once on NaN."""
+        return [_example(x, np.nan if self.factor.continuous else 0.0) for x in atoms]
 
     def _disturbances(self, r: Gaussian, N: Array, level: Array, atom: Atom) -> Tree:
         raise NotImplementedError
@@ -329,10 +334,11 @@ def _lead(atom: Any, value: Any) -> tuple[int, ...]:
     return np.shape(value)[: np.ndim(value) - own]
 
 
-def _example(atom: Any) -> Array:
+def _example(atom: Any, real: float) -> Array:
     if isinstance(atom, Coefficient):
         return atom.values.array[(0,) * (atom.values.array.ndim - len(atom.shape))]
-    return np.zeros((), int) if atom.variable.kind == "discrete" else np.zeros(atom.variable.size)
+    discrete = atom.variable.kind == "discrete"
+    return np.zeros((), int) if discrete else np.full(atom.variable.size, real)
 
 
 def _zeros(sums: Sums) -> Sums:

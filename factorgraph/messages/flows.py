@@ -1,7 +1,7 @@
 """Following a user's differential equation over one step, inside a rule.
 
-The method is the midpoint rule extrapolated to order eight (Gragg, Bulirsch and Stoer), with
-substeps chosen by its difference from order six. It is explicit, so it refuses what is very stiff.
+The method is Gragg's smoothed midpoint rule, extrapolated to order eight, with substeps chosen by
+its difference from order six. It is explicit, so it refuses what is very stiff.
 """
 
 import functools
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import derivatives, linalg
-from factorgraph.engine.auditing import Function
+from factorgraph.engine.auditing import Function, finite
 from factorgraph.engine.cases import entry
-from factorgraph.engine.control import loop
+from factorgraph.engine.control import each, loop
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.errors import DataError, FactorGraphError
 from factorgraph.messages.functions import Applied, recordings
@@ -25,15 +25,17 @@ START, STEP, DIFFUSION = "start", "dt", "diffusion"
 #: The most substeps that are tried within one step.
 MOST_SUBSTEPS = 5000
 #: A substep of under this share of the step is taken whatever its error, as at a corner.
-SHORTEST = 1e-9
+SHORTEST = 1e-14
 #: An entry is held to the tolerance only if it moves by this share of the largest like it.
 FAINT = 1e-9
 #: How much less exactly the noise's covariance is followed than the state.
 NOISE_SLACK = 100.0
-#: The share of itself by which the state is moved to see what round-off does to the drift.
-JOLT = 1e-13
+#: The share of a state that is lost to round-off.
+ROUND_OFF = 1e-15
 #: How many parts each run of the midpoint rule cuts a substep into.
 PARTS = (2, 4, 6, 8)
+#: The power of a substep that its estimated error grows by, and how much shorter to aim.
+ORDER, SAFETY = 2 * len(PARTS) - 1, 1.1
 
 
 def _stages() -> np.ndarray:
@@ -47,55 +49,59 @@ def _stages() -> np.ndarray:
 
     ends = {k: [weight(k, PARTS), weight(k, PARTS) - weight(k, PARTS[1:])] for k in PARTS}
     return np.array(
-        [[1 / k, i == 1, *(ends[k] if i == k - 1 else (0, 0))] for k in PARTS for i in range(1, k)]
+        [[1 / k, i == 0, *(ends[k] if i == k - 1 else (0, 0))] for k in PARTS for i in range(k)]
     )
 
 
 STAGES = _stages()
 
 
-def extrapolated(rate: Callable[[Array], Array], z: Array, h: Array) -> tuple[Array, Array]:
-    """Return the change in z over a substep h, and an estimate of its error."""
-    first = rate(z)
+def extrapolated(rate: Callable[[Array], Array], z: Array, first: Array, h: Array) -> Tree:
+    """Return the change over a substep h from z, where the rate is `first`, and its error."""
 
     def stage(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        (before, now, change, error), row = state, entry(STAGES, i)
+        (before, now, change, error, wobble), row = state, entry(STAGES, i)
         part, starts = h * row[0], row[1] > 0
         before, now = np.where(starts, 0.0, before), np.where(starts, part * first, now)
         after = before + 2 * part * rate(z + now)
-        return now, after, change + row[2] * after, error + row[3] * after
+        smooth = (before + 2 * now + after) / 4
+        sums = change + row[2] * smooth, error + row[3] * smooth, wobble + row[2] * (smooth - now)
+        return now, after, *sums
 
-    return loop(len(STAGES), stage, (np.zeros(z.shape),) * 4)[2:]
+    # Across a jump, all the runs may agree on a wrong value. Only their smoothing tells of that.
+    *_, change, error, wobble = loop(len(STAGES), stage, (np.zeros(z.shape),) * 5)
+    return change, abs(error) + abs(wobble)
 
 
 def integrated(
-    rate: Callable[[Array], Array], start: Array, allowed: Callable[..., Array]
+    rate: Callable[[Array], Array], start: Array, allowed: Callable[..., Array], count: Array
 ) -> tuple[Array, Array]:
     """Return z(1) where ``z' = rate(z)``, or NaN, and the share of the way that was not made.
 
     ``allowed(reach, h, first)`` is the error that each entry may gain in a substep h, given the
-    farthest that each has moved. Substeps divide the rest of the way evenly, so that their lengths
-    have no derivatives.
+    farthest that each has moved. Substeps divide the rest of the way evenly, at first into `count`,
+    so that their lengths have no derivatives.
     """
 
     def substep(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         z, reach, left, count = state
-        h = left / count
-        change, error = extrapolated(rate, z, h)
+        h, first = left / count, rate(z)
+        change, error = extrapolated(rate, z, first, h)
         farther, finite = np.maximum(reach, abs(z + change - start)), np.isfinite(change).all()
-        excess = (abs(error) / (allowed(farther, h, left == 1) + 1e-300)).max()
+        excess = (error / (allowed(farther, h, left == 1) + 1e-300)).max()
         excess = np.where(finite & (excess < 1e7), excess, 1e7)
         taken = finite & ((excess <= 1) | (h < SHORTEST))
+        hopeful = taken | ((h >= SHORTEST) & np.isfinite(first).all())
         ahead = np.where(taken, count - 1, count)
-        shrink = np.maximum(1.1 * np.exp(np.log(excess + 1e-300) / 7), 0.25)
+        shrink = np.maximum(SAFETY * np.exp(np.log(excess + 1e-300) / ORDER), 0.25)
         return (
             np.where(taken, z + change, z),
             np.where(taken, farther, reach),
             h * ahead,
-            np.where(taken | (h >= SHORTEST), np.ceil(ahead * shrink), 0.0),
+            np.where(hopeful, np.ceil(ahead * shrink), 0.0),
         )
 
-    state = start, np.zeros(start.shape), np.float64(1.0), np.float64(1.0)
+    state = start, np.zeros(start.shape), np.float64(1.0), count
     end, _, left, _ = loop(MOST_SUBSTEPS, substep, state, lambda state: state[-1] == 0)
     return np.where(left == 0, end, np.nan), left
 
@@ -112,62 +118,76 @@ class Flow(Applied):
         super().__init__(factor, size, values, moving)
         self._factor, self._arrival = factor, Arrival(_way_left, "drift", factor)
 
+    def __call__(self, at: Array) -> Array:
+        """Return the values (..., size, count) at some points (..., n, count).
+
+        The points take the same substeps, so that their differences are smooth.
+        """
+        rule = functools.partial(self._together, at.shape[-1])
+        return self._over(rule, [at.mT.reshape(*at.shape[:-2], -1)]).mT
+
     def linearised(self, at: Array, sloped: bool = True) -> tuple[Array, Array, Array]:
         """Return, at one point (..., n), the value, the Jacobian and the noise that gathers.
 
         Unless `sloped`, the Jacobian is only that by the start.
         """
-        return self._over(functools.partial(self._with_noise, sloped), [at])
+        return self._over(functools.partial(self._with_slopes, sloped), [at])
 
     def _at(self, point: Array, fixed: Mapping[str, Array]) -> Array:
-        ports = self._ports(point, fixed)
-        rate = functools.partial(self._rate, ports)
-        end, left = integrated(rate, ports[START], self._allowance(ports))
-        return self._checked(ports, end, left)
+        return self._together(1, point, fixed)[0]
 
-    def _with_noise(self, sloped: bool, point: Array, fixed: Mapping[str, Array]) -> Tree:
+    def _together(self, count: int, points: Array, fixed: Mapping[str, Array]) -> Array:
+        points = points.reshape(count, points.shape[-1] // count)
+        every = {k: points[:, at] for k, at in self.parts.items()}
+        start = np.broadcast_to({**fixed, **every}[START], (count, self.size))
+
+        def rate(x: Array, sound: Any = None) -> Array:
+            def one(i: Array) -> Array:
+                return self._rate(self._ports(entry(points, i), fixed), entry(x, i), sound)
+
+            return each(count, one)
+
+        first = self._ports(points[0], fixed)
+        end, left = integrated(rate, start, *self._accuracy(first, start))
+        return self._checked(first, end, left, rate(start, finite))
+
+    def _with_slopes(self, sloped: bool, point: Array, fixed: Mapping[str, Array]) -> Tree:
         """Integrate ``S' = J S + B`` and ``W' = J W + W J' + Q`` along with the state.
 
         The substeps must suit these too: a state at rest hides how stiff its plant is.
         """
-        n, ports = self.size, self._ports(point, fixed)
+        n, ports, tol = self.size, self._ports(point, fixed), self._factor.tol
         held = [name for name in self.parts if sloped and name != START]
         spans = linalg.spans({name: ports[name].shape[-1] for name in (START, *held)})
-        others = [ports.pop(name) for name in held]
-        m = sum(x.shape[-1] for x in others) + n
+        m, noisy = max(at.stop for at in spans.values()), self._factor.noisy
         Q = ports[STEP] * square(ports[DIFFUSION], ports[DIFFUSION].ndim, n)
+        of_state, count = self._accuracy(ports, ports[START])
 
-        def drift(vector: Array, rest: Mapping[str, Array]) -> Array:
-            own = {name: vector[at] for name, at in spans.items()}
-            return self._rate({**rest, **own}, own[START])
-
-        jacobian = derivatives.jacobian(drift, recordings(self._factor, (START, *held)))
+        def packed(x: Array, S: Array, W: Array) -> Array:
+            return np.concatenate([x, S.reshape(-1), *[W.reshape(-1)] * noisy])
 
         def parts(z: Array) -> tuple[Array, Array, Array]:
-            return z[:n], z[n : n + n * m].reshape(n, m), z[n + n * m :].reshape(n, n)
+            W = z[n + n * m :].reshape(n, n) if noisy else np.zeros((n, n))
+            return z[:n], z[n : n + n * m].reshape(n, m), W
 
         def rate(z: Array) -> Array:
             x, S, W = parts(z)
-            value, slope = jacobian(np.concatenate([x, *others]), ports)
-            spread = slope[:, :n] @ W
-            S = slope[:, :n] @ S + np.where(np.arange(m) < n, 0.0, slope)
-            return np.concatenate([value, S.reshape(-1), (spread + spread.T + Q).reshape(-1)])
+            value, slope = self._slopes(ports, x, held)
+            J, B = slope[:, :n], np.where(np.arange(m) < n, 0.0, slope)
+            return packed(value, J @ S + B, J @ W + (J @ W).T + Q)
 
         def allowed(reach: Array, h: Array, first: Array) -> Array:
             x, S, W = parts(reach)
             sd = np.sqrt(linalg.diagonal(W) + FAINT * W.max())
             # Noise that has passed through several integrators starts too flat to judge.
             noise = np.where(first, np.inf, NOISE_SLACK * tol * linalg.outer(sd, sd))
-            slopes = np.where(np.eye(n, m) > 0, tol * (1 + S), np.inf)
-            return np.concatenate([of_state(x, h), slopes.reshape(-1), noise.reshape(-1)])
+            return packed(of_state(x, h), np.where(np.eye(n, m) > 0, tol * (1 + S), np.inf), noise)
 
-        tol, whole = self._factor.tol, ports | dict(zip(held, others, strict=True))
-        of_state = self._allowance(whole)
-        start = np.concatenate([ports[START], np.eye(n, m).ravel(), np.zeros(n * n)])
-        end, left = integrated(rate, start, allowed)
+        start = packed(ports[START], np.eye(n, m), np.zeros((n, n)))
+        end, left = integrated(rate, start, allowed, count)
         x, S, W = parts(end)
         S = linalg.join([S[:, spans[name]] for name in self.parts], -1, 2) if sloped else S
-        return self._checked(whole, x, left), S, W
+        return self._checked(ports, x, left, self._rate(ports, ports[START], finite)), S, W
 
     def _ports(self, point: Array, fixed: Mapping[str, Array]) -> dict[str, Array]:
         return {k: point[self.parts[k]] if k in self.parts else fixed[k] for k in self.values}
@@ -178,17 +198,41 @@ class Flow(Applied):
         arguments = [ports[k] if isinstance(k, str) else x if k is None else x[[*k]] for k in reads]
         return ports[STEP] * self._function(arguments, None, sound)
 
-    def _allowance(self, ports: Mapping[str, Array]) -> Callable[..., Array]:
-        """Return the error allowed in the state: a share of its movement, or else round-off."""
-        x, tol = ports[START], self._factor.tol
-        jolted = x * (1 + JOLT * np.sqrt(np.linspace(1.0, 0.1, self.size)))
-        drift = self._rate(ports, x, lambda y: np.isfinite(y).all())
-        blur = abs(self._rate(ports, jolted) - drift)
-        blur = np.where(np.isfinite(blur), blur, 0.0)
-        return lambda reach, h, *_: tol * (reach + FAINT * reach.max()) + h * blur
+    def _slopes(self, ports: Mapping[str, Array], x: Array, held: Sequence[str]) -> Tree:
+        """Return the `_rate`, and its Jacobian by x and some held ports, end to end."""
+        spans = linalg.spans({name: ports[name].shape[-1] for name in (START, *held)})
 
-    def _checked(self, ports: Mapping[str, Array], end: Array, left: Array) -> Array:
-        given = [left, ports[STEP], ports[START], *(ports[k] for k in ports if k.startswith("arg"))]
+        def drift(vector: Array, rest: Mapping[str, Array]) -> Array:
+            own = {name: vector[at] for name, at in spans.items()}
+            return self._rate({**rest, **own}, own[START])
+
+        jacobian = derivatives.jacobian(drift, recordings(self._factor, tuple(spans)))
+        rest = {name: value for name, value in ports.items() if name not in spans}
+        return jacobian(np.concatenate([x, *(ports[name] for name in held)]), rest)
+
+    def _accuracy(self, ports: Mapping[str, Array], x: Array) -> tuple[Callable[..., Array], Array]:
+        """Return the error allowed in states x (..., n), and how many substeps to try first.
+
+        That is a share of their movement, or else the round-off in them and in what drives them.
+        """
+        J, tol = self._slopes(ports, ports[START], ())[1], self._factor.tol
+        pace = np.sqrt(abs((J * J.T).sum()) / min(self.size, 2))  # the size of its eigenvalues
+        count = np.ceil(SAFETY * pace / (math.factorial(ORDER) * tol) ** (1 / ORDER))
+        blur, others = ROUND_OFF * abs(x), abs(J.T) * (1 - np.eye(self.size))
+        first = blur @ abs(J.T)
+        second = first @ others
+        third = second @ others
+
+        def allowed(reach: Array, h: Array, *_: Array) -> Array:
+            share = np.minimum(np.maximum(4 * h, 0.01), 1.0)  # the errors of many substeps add up
+            noise = blur + h * (first + h * (second + h * third))
+            return share * tol * (reach + FAINT * reach.max()) + noise
+
+        return allowed, np.where(count > 1, np.minimum(count, 1e6), 1.0)
+
+    def _checked(self, ports: Mapping[str, Array], end: Array, left: Array, drift: Array) -> Array:
+        """Return the end of a step. It is a fault if some way is `left`, with all else finite."""
+        given = [left, ports[STEP], ports[START], drift]
         return end + self._arrival(given, None, lambda left: left == 0)
 
 

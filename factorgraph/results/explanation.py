@@ -9,7 +9,7 @@ import numpy as np
 from factorgraph.data.problem import Problem
 from factorgraph.indexes.axes import Axes
 from factorgraph.results.beliefs import Axis, labelled
-from factorgraph.variables import Variable
+from factorgraph.variables import GAP, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -74,7 +74,8 @@ class Explanation(Mapping[str, "xr.DataArray"]):
 
     def __iter__(self) -> Iterator[str]:
         variables, values = self.problem.template.variables, self.problem.values
-        return (name for name, v in variables.items() if v.kind != "input" or name in values)
+        shown = values.keys() - {GAP}
+        return (name for name, v in variables.items() if v.kind != "input" or name in shown)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -190,7 +190,9 @@ def _along_tangent(
 ) -> Gaussian:
     """Return a nonlinear factor's prediction, which shifts move along the function's tangent."""
     plain = {k: unshifted(x) if isinstance(x, Gaussian) else x for k, x in ports.items()}
-    line = factor.rules.tangent(**{k: x for k, x in ports.items() if k != factor.child})
+    line = factor.rules.tangent(
+        **{k: x for k, x in ports.items() if k not in (factor.child, "line")}
+    )
     return shifted(rule(plain, *rest), slopes_of(line))
 
 

@@ -19,6 +19,7 @@ from factorgraph.learning.statistics import Statistics, Sums, rooted
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.schedules.chain import backward, disturbances
 from factorgraph.schedules.chain.binding import ChainBinding
+from factorgraph.schedules.chain.lines import KeptLines
 from factorgraph.schedules.chain.tallies import Tally
 from factorgraph.schedules.collapse import Collapse
 
@@ -67,11 +68,14 @@ class StatisticsBinding(ChainBinding):
         self._sizes = {dim: n for tally in tallies for dim, n in tally.sizes.items()}
         if adjoint:
             self.plan(collapse, [], None)
+            self.context.lines = KeptLines(self.grounding.along)
+            forth = self.sweep(lambda phase: self.forward(phase).sends)
             back = self._disturbances(disturbances.DisturbancePass(self.context, tallies))
         else:
             self.plan(collapse, [*map(_query, tallies)], None)
             back = self.smoothing(smoother)
-        self.assemble(self.sweep(lambda phase: self.forward(phase).sends) + back)
+            forth = self.sweep(lambda phase: self.forward(phase).sends)
+        self.assemble(forth + back)
 
     def load(self, problem: Problem) -> Workspace:
         """Return a workspace that holds a problem's data and numbers, and sums of zero."""

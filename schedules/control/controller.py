@@ -20,7 +20,7 @@ from factorgraph.schedules.planning.rules import Decision
 from factorgraph.schedules.planning.task import Task, by_name
 from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.streaming.opening import stream
-from factorgraph.variables import TIME, Ref, Variable
+from factorgraph.variables import GAP, TIME, Ref, Variable
 
 #: For each component of the state, how many steps its readings may take to pin a flat prior down.
 PATIENCE = 4
@@ -127,7 +127,8 @@ class Controller:
         ----------
         measurement
             The value of the `measured` variable, or a dict by name. NaN or None is missing. A new
-            value for something in `data` is taken to last over this step's horizon.
+            value for something in `data` is taken to last over this step's horizon. For an `SDE`
+            without ``dt``, the dict may give the measurement's ``"time"``.
         applied
             The input that really acted since the last call, where it differs from the one
             returned. The first call ignores it.
@@ -198,6 +199,11 @@ class Controller:
     def _given(self, measurement: Any, parameters: Any) -> tuple[Task, dict[str, Any]]:
         """Return this step's task, short of its start, and its data for the stream."""
         task, variables = self._task, self._task.template.variables
+        if isinstance(measurement, Mapping) and task.template.clocked and TIME in measurement:
+            rest = {key: value for key, value in measurement.items() if key != TIME}
+            task, data = self._given(rest, parameters)
+            del data[GAP]  # the filter follows the stamps, and the plan keeps its own steps
+            return task, data | {TIME: measurement[TIME]}
         if isinstance(measurement, Mapping):
             data = {task.template.variable(key).name: x for key, x in measurement.items()}
             if planned := [name for name in data if name in task.stage.decided]:

@@ -23,6 +23,7 @@ from factorgraph.graph import Graph
 from factorgraph.indexes.axes import Axes
 from factorgraph.indexes.matching import is_a
 from factorgraph.schedules.base import Schedule
+from factorgraph.variables import TIME
 
 _WARNING = threading.Lock()
 
@@ -131,9 +132,7 @@ class Chunks:
         for name, (value, dims) in batched.items():
             arrays[name] = _ordered(value, dims, axes, repr(name))
         batch = tuple(axes.sizes)
-        rest = {
-            key: value for key, value in data.items() if template.variable(key).name not in arrays
-        }
+        rest = {key: x for key, x in data.items() if getattr(key, "name", key) not in arrays}
         layouts = {
             name: (value.dims, {d: index for d, index in value.indexes.items() if d not in batch})
             for name, value in arrays.items()
@@ -198,8 +197,8 @@ def _batched(graph: Graph, data: Mapping[Any, Any]) -> dict[str, tuple[Any, list
     """Return the DataArrays that have a batch, with its dimensions; components get their name."""
     found = {}
     for key, value in data.items():
-        variable = graph.template.variable(key)
-        if is_a(value, "xarray", "DataArray"):
+        if is_a(value, "xarray", "DataArray") and key != TIME:
+            variable = graph.template.variable(key)
             if unknown := [dim for dim, size in value.sizes.items() if math.isnan(size)]:
                 raise DataError(
                     f"The length of {variable.name!r} along {unknown[0]!r} is unknown. Call "

@@ -120,6 +120,8 @@ def stamped(template: Template, data: Any, time: Any = None) -> tuple[Any, Any]:
         data = {key: value for key, value in data.items() if key != TIME}
     if time is None:
         time = date_of(template, data)
+    elif is_a(time, "xarray", "DataArray") and not time.ndim:
+        time = time.variable.set_dims(TIME).to_index()[0]
     if time is None or type(time) is int or (isinstance(time, float) and math.isfinite(time)):
         return data, time
     if isinstance(time, np.integer) and not isinstance(time, np.timedelta64):

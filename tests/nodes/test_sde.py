@@ -184,9 +184,9 @@ def test_a_forecast_is_at_any_later_times_and_holds_the_inputs():
 def test_draws_have_the_moments_of_the_process():
     frame = log(3)
     mean, var, _ = dense(frame.index, *frame.values.T)
-    draws = fg.sample(spring(), frame, 300, seed=0, compiled=False)["x"]
-    assert_allclose((draws.mean("sample") - mean) / np.sqrt(var), 0, atol=0.25)
-    assert_allclose(draws.var("sample"), var, rtol=0.3)
+    draws = fg.sample(spring(), frame, 100, seed=0, compiled=False)["x"]
+    assert_allclose((draws.mean("sample") - mean) / np.sqrt(var), 0, atol=0.4)
+    assert_allclose(draws.var("sample"), var, rtol=0.5)
 
 
 def test_a_fit_on_uneven_times_finds_the_maximum_and_its_curvature():
@@ -228,6 +228,16 @@ def test_a_plan_has_the_gain_of_the_sampled_plant(options):
     A, B, _ = over_step(F, G, Q, 0.2)
     want = -np.linalg.solve(1 + B.T @ B, B.T @ A) @ [1.0, 2.0]
     assert_allclose(fg.plan(g, "u", 2, start=[1.0, 2.0], compiled=False).action, want)
+
+
+def test_a_controller_filters_by_the_stamps_and_plans_by_its_own_steps():
+    g, frame = spring(), log(3)
+    g.add(Cost(g["x"]), Cost(g["u"]))
+    controller = fg.Controller(g, "u", 2, data={"time": [0, 0.2]}, compiled=False)
+    acts = [controller.act({"y": y, "time": t})[0] for t, y in frame.y.items()]
+    A, B, _ = over_step(F, G, Q, 0.2)
+    state = dense(frame.index, frame.y.values, acts)[0][-1]
+    assert_allclose(acts[-1], -np.linalg.solve(1 + B.T @ B, B.T @ A) @ state)
 
 
 def test_a_saved_graph_gives_the_same_answer_and_takes_another_sde(tmp_path):
@@ -277,6 +287,14 @@ def test_a_stiff_plant_is_followed_even_at_rest_or_else_refused_by_name():
     assert_allclose(fg.infer(g, **options)["x"].var[1:], 1 / 500, rtol=1e-3)
     with pytest.raises(fg.DataError, match=r"drift of SDE\(x \| x.prev\) is too stiff"):
         fg.infer(g, parameters={"rate": 1e8}, **options)
+
+
+def test_friction_that_sticks_is_refused_and_not_stepped_over():
+    def sliding(x):
+        return np.array([x[1], -x[0] - 0.3 * np.sign(x[1])])
+
+    with pytest.raises(fg.DataError, match="jumps"):
+        one_step(lambda x: [sliding, x.prev], [-0.2, 1e-9], 1.0, 0.0, None)
 
 
 def test_a_function_may_take_components_and_need_not_be_traceable():

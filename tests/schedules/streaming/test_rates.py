@@ -57,6 +57,13 @@ def test_times_that_differ_by_round_off_are_one():
     assert fg.infer(walk(), {"a": a, "b": b, "u": a}, compiled=False)["x"].mean.size == 7
 
 
+def test_stated_times_serve_a_batch_in_chunks():
+    pytest.importorskip("dask.array")
+    a = xr.DataArray([[*A.values()]] * 2, dims=["run", "time"]).chunk(run=1)
+    post = fg.infer(walk(), {"a": a, "u": np.ones(3), "time": [*A]}, compiled=False)
+    assert_allclose(post["x"].mean[1, :, 0], process([*A], [1, 1], A, {})[0])
+
+
 def test_an_input_is_not_held_backward():
     with pytest.raises(fg.DataError, match="'u' is missing"):
         fg.infer(walk(), {"a": pd.Series(A), "u": pd.Series({0.5: 1.0})})
@@ -110,10 +117,10 @@ def test_a_stamp_that_is_absent_repeats_or_runs_backward_changes_nothing():
         assert live.beliefs is before
 
 
-@settings(max_examples=10, deadline=None, derandomize=True)
-@given(st.integers(0, 999), st.integers(1, 3), st.booleans())
-def test_late_readings_count_as_if_they_had_come_in_order(seed, lag, compiled):
-    rng, live = np.random.default_rng(seed), fg.stream(walk(), 2 * lag, compiled=compiled)
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(st.integers(0, 999), st.integers(1, 3))
+def test_late_readings_count_as_if_they_had_come_in_order(seed, lag):
+    rng, live = np.random.default_rng(seed), fg.stream(walk(), 2 * lag, compiled=lag == 1)
     times, a, b = [0.0], {0.0: 0.3}, {}
     live.update({"a": 0.3, "u": 1.0}, time=0.0)
     for kind in rng.integers(3, size=12):

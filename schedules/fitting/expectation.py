@@ -1,7 +1,8 @@
 """The E step: the expected statistics of one problem, from the best query that a schedule answers.
 
 A schedule that sums `statistics` itself is quickest. One that smooths and has `joints` is asked for
-one joint belief a factor. Any other gives only its evidence, which the fit then differences.
+one joint belief a factor, or if it is stochastic and those would not do, for draws. Any other gives
+only its evidence, which the fit then differences.
 """
 
 from collections.abc import Callable
@@ -11,12 +12,18 @@ from typing import Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
+from factorgraph.engine import tree
 from factorgraph.errors import inner_iterations
+from factorgraph.learning.learners import learners
 from factorgraph.learning.statistics import Statistics
+from factorgraph.results.posterior import Posterior
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.fitting import joints
 from factorgraph.skeleton import shared
+
+#: How many draws stand for a posterior that is not Gaussian.
+DRAWS = 500
 
 
 def statistics(
@@ -47,6 +54,8 @@ def e_step(
         if summing is not None:
             return summing.result(problem, run(twin(problem), problem.compiled))
         posterior = how.bind(problem).solve(problem, problem.compiled)
+        if how.smooths and how.stochastic and how.answers("samples") and _is_curved(problem):
+            return _from_draws(posterior)
         if how.smooths and how.answers("joints"):
             return joints.statistics(posterior)
         return Statistics(float(np.sum(posterior.log_evidence)), {}, posterior.exact)
@@ -59,3 +68,24 @@ def e_step(
         return found
 
     return step
+
+
+def _is_curved(problem: Problem) -> bool:
+    """Tell whether some statistics may need more than two moments of the unknown reals."""
+    learning = (problem.template.factors[i] for i in learners(problem.template))
+    reals = (ref.variable for f in learning if not f.linear for ref in f.refs)
+    return any(v.kind == "real" and not problem.settled(v.name) for v in reals)
+
+
+def _from_draws(posterior: Posterior) -> Statistics:
+    """Return the mean statistics of some draws, each taken as complete data."""
+    problem = posterior.problem
+    draws = posterior.sample(DRAWS, 0)
+    data = {**problem.given, **{k: x for k, x in draws.items() if not problem.settled(k)}}
+    order = problem.axes.orders(problem.template.dims)
+    whole = Problem.read(
+        problem.template, data, problem.sizes, problem.parameters, order, problem.compiled
+    )
+    found = statistics(replace(whole, numbers=problem.numbers))
+    sums, adjoints = tree.apply(lambda x: x / DRAWS, (found.sums, found.adjoints))
+    return Statistics(float(np.sum(posterior.log_evidence)), sums, False, adjoints=adjoints)

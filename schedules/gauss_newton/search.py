@@ -124,8 +124,9 @@ def advanced(
     least = share * old.slope / (old.slope - here.slope)
     overshot = short & (old.slope < 0) & (here.slope > -0.5 * old.slope)
     finite = np.isfinite(here.cost + here.violation + here.slope)
-    promised = np.maximum(-old.slope * share * (1 - share / 2), 2 * slack / SUFFICIENT * ~feasible)
-    poor = ~short & (old.costs[:, 0] - here.cost + slack < SUFFICIENT * promised)
+    promised = np.maximum(-old.slope * share * (1 - share / 2), 0.0)
+    gain = old.costs[:, 0] - here.cost - SUFFICIENT * promised
+    poor = ~short & np.where(feasible, gain < -slack, gain <= slack)
     poor &= here.violation >= (1 - SUFFICIENT * np.minimum(share, 1.0)) * old.violations[:, 0]
     accepted = finite & ~worse.any(1) & ~overshot & ~poor
     shorter = np.where(overshot, np.maximum(least, 0.1 * share), 0.3 * share)

@@ -17,7 +17,7 @@ from factorgraph.families import scalar
 from factorgraph.layout.sliced.messages import Joint
 from factorgraph.layout.sliced.slices import Frontier
 from factorgraph.layout.sliced.timeline import Timeline
-from factorgraph.schedules.particles.schedule import ParticleBinding, require_finite
+from factorgraph.schedules.particles.binding import ParticleBinding, require_finite
 from factorgraph.schedules.recurrence import readings, sliced
 from factorgraph.schedules.recurrence.base import Recurrence
 from factorgraph.schedules.recurrence.program import Phase

@@ -36,11 +36,15 @@ class Cloud(NamedTuple):
 
 
 class Moved(NamedTuple):
-    """The Gaussians after one move, the log weight that it adds, and any value that it drew."""
+    """The Gaussians after one move, the log weight that it adds, and any value that it drew.
+
+    Where the value was given instead, `support` tells apart the components that could vary.
+    """
 
     vectors: Vectors
     log_weight: Array = None
     value: Array = None
+    support: Array = None
 
 
 class Weighed(NamedTuple):
@@ -66,6 +70,28 @@ def sample(ports: Sequence[Gaussian], noise: Array, vectors: Vectors) -> Moved:
     standard = _standardised(stack(ports))
     drawn = _given(standard, noise, dict(enumerate(ports)))
     return Moved(_given(standard, noise, vectors), value=[x.mean for x in drawn.values()])
+
+
+def impose(ports: Sequence[Gaussian], values: Sequence[Array], vectors: Vectors) -> Moved:
+    """As `sample`, but with the draw given, and weighed by its density.
+
+    A component that is certain, given those before it, keeps its own value.
+    """
+    vector = stack(ports)
+    W = _whitener(vector)
+    standard, scales = vector.times(W), linalg.diagonal(W)
+    noise, varies = np.matvec(W, linalg.join(list(values), -1) - vector.mean), scales > 0
+    logs = np.where(varies, np.log(np.where(varies, scales, 1.0)) - 0.5 * noise * noise, 0.0)
+    drawn = [x.mean for x in _given(standard, noise, dict(enumerate(ports))).values()]
+    support = np.where(varies, np.sqrt(2.0 + np.arange(vector.size)), 0.0).sum(-1)
+    return Moved(_given(standard, noise, vectors), logs.sum(-1), drawn, support)
+
+
+def steer(frontier: Gaussian, smoothed: Gaussian, vectors: Vectors) -> Moved:
+    """Return vectors given that later data have turned the `frontier` into `smoothed`."""
+    W = _whitener(frontier)
+    standard, change = frontier.times(W), (smoothed - frontier).times(W)
+    return Moved(_following(standard, change, vectors))
 
 
 def weigh(axes: Axes, log_weights: Sequence[Array]) -> Weighed:
@@ -108,20 +134,38 @@ def belief(
     )
 
 
-def resample(shares: Array, chance: Array, codes: Sequence[Array], vector: Gaussian) -> Cloud:
-    """Draw the next particles from all pairs of a particle and a mode, by systematic resampling."""
+def survivors(shares: Array, chance: Array) -> Array:
+    """Choose among all pairs of a mode and a particle, by systematic resampling."""
     count, flat = shares.shape[-1], functools.partial(_flat, shares.shape)
     running = np.cumsum(flat(shares))
     marks = (np.cumsum(np.ones_like(running[:count])) - chance) * (running[-1] / count)
-    chosen = np.minimum(np.searchsorted(running, marks), shares.size - 1)
-    cov = vector.cov
-    root = linalg.cholesky(cov, _floor(vector))
+    return np.minimum(np.searchsorted(running, marks), shares.size - 1)
+
+
+def resample(shares: Array, chance: Array, codes: Sequence[Array], vector: Gaussian) -> Cloud:
+    """Draw the next particles."""
+    return among(shares.shape, survivors(shares, chance), packed(codes, vector))
+
+
+def packed(codes: Sequence[Array], vector: Gaussian) -> Cloud:
+    """Return some states and a vector as particles, whose leading axes need only broadcast."""
+    return Cloud(tuple(codes), vector.mean, linalg.cholesky(vector.cov, _floor(vector)))
+
+
+def among(lead: tuple[int, ...], chosen: Array, cloud: Cloud) -> Cloud:
+    """Return the particles at some flat places along the axes `lead`."""
+    codes, mean, root = cloud
     shared = math.prod(root.shape[:-2]) == 1
     return Cloud(
-        tuple(np.take(flat(code), chosen, 0) for code in codes),
-        np.take(flat(vector.mean, 1), chosen, 0),
-        root.reshape(1, *cov.shape[-2:]) if shared else np.take(flat(root, 2), chosen, 0),
+        tuple(taken(lead, chosen, code) for code in codes),
+        taken(lead, chosen, mean, 1),
+        root.reshape(1, *root.shape[-2:]) if shared else taken(lead, chosen, root, 2),
     )
+
+
+def taken(lead: tuple[int, ...], chosen: Array, array: Array, core: int = 0) -> Array:
+    """Return the entries, of `core` axes each, at some flat places along the axes `lead`."""
+    return np.take(_flat(lead, array, core), chosen, 0)
 
 
 def propose(
@@ -159,13 +203,22 @@ def _floor(vector: Gaussian) -> Array:
 
 def _standardised(vector: Gaussian) -> Gaussian:
     """Return the vector's independent components, with unit variance, and zeros for the rest."""
+    return vector.times(_whitener(vector))
+
+
+def _whitener(vector: Gaussian) -> Array:
     both = linalg.join([vector.cov, np.eye(vector.size)], -1, 2)
-    return vector.times(linalg.cholesky(both, _floor(vector))[..., vector.size :])
+    return linalg.cholesky(both, _floor(vector))[..., vector.size :]
 
 
 def _given(standard: Gaussian, gap: Array, vectors: Vectors) -> dict[Hashable, Gaussian]:
     """Return vectors given that a standardised one lies `gap` from its mean."""
     change = Gaussian.of(gap, {source: -root for source, root in standard.roots.items()})
+    return _following(standard, change, vectors)
+
+
+def _following(standard: Gaussian, change: Gaussian, vectors: Vectors) -> dict[Hashable, Gaussian]:
+    """Return vectors that follow a change in a standardised one, by their regressions on it."""
     return {
         key: vector + change.times(vector.cross(standard))
         if vector.roots.keys() & standard.roots.keys()

@@ -75,7 +75,16 @@ class ParticleWork(Sender):
         The axis of the particles.
     arriving
         The `rules.Cloud` of the step before.
+
+    Attributes
+    ----------
+    choices
+        All that chance decides in the step and that anything else reads, each with its form for
+        one particle: the new modes, and the draws.
     """
+
+    #: What sets its generators apart from those of other passes over the same step.
+    tag = ""
 
     def __init__(
         self, port_inputs: ParticleInputs, phase: Slice, particles: Slot, arriving: Any
@@ -87,23 +96,26 @@ class ParticleWork(Sender):
         self.codes = port_inputs.codes = {}
         self._log_weights: list[Any] = []
         self._purposes = Counter[str]()
-        self.axes = (*self._enumerated(), particles)
+        self.choices: list[tuple[Any, Spec]] = []
+        modes = self._enumerated()
+        self.axes = self._axes(modes, particles)
         self._receive(arriving)
-        for slot in self.axes[:-1]:
+        for slot in modes:
             self._enumerate(slot)
         # Linear factors go first, to inform the draws.
         listed = sorted(phase.tables, key=lambda x: bool(x.reals) and not x.factor.linear)
         factors = {x: (x.defines, set(x.hidden) - {x.defines}) for x in listed}
-        unknown = [slot for slot in phase.fresh if slot not in self.axes]
+        unknown = [slot for slot in phase.fresh if slot not in modes]
         for each, child in parents_first(factors, unknown, "listed"):
             if each is not None:
                 self._apply(each, child)
             elif child is not None:
                 self._take_as_given(child)
+
+    def weigh(self) -> Edge:
+        """Add the send that gives the particles' `rules.Weighed`."""
         rule = functools.partial(rules.weigh, self.axes)
-        self.weighed = self.send(
-            "weights", "weigh", rule, [self._log_weights], Arrays(self._weighed_parts)
-        )
+        return self.send("weights", "weigh", rule, [self._log_weights], Arrays(self._weighed_parts))
 
     def random(self, rule: Callable[..., Tree], purposes: Iterable[str], *shape: int) -> Edge:
         """Add a send that draws numbers from generators of its own, a row for each purpose."""
@@ -113,7 +125,7 @@ class ParticleWork(Sender):
         self.port_inputs.generators[state] = rows = []
         for purpose in purposes:
             self._purposes[purpose] += 1  # two factors may print alike
-            rows.append(f"{self.phase.steps.start} {purpose} {self._purposes[purpose]}")
+            rows.append(f"{self.tag}{self.phase.steps.start} {purpose} {self._purposes[purpose]}")
         self.sends.append(
             wire("draw random numbers", rule, [state], (edge, state), bookkeeping=True)
         )
@@ -123,6 +135,9 @@ class ParticleWork(Sender):
         """Return some slots' codes and their vector. A lag from before the start is a constant."""
         parts = [self.vectors.get(x) or Derived(Gaussian.of, np.zeros(x.size)) for x in reals]
         return [[self.codes.get(x, np.zeros((), int)) for x in discretes], Derived(stack, parts)]
+
+    def _axes(self, modes: list[Slot], particles: Slot) -> tuple[Slot, ...]:
+        return (*modes, particles)
 
     def _enumerated(self) -> list[Slot]:
         found: list[Slot] = []
@@ -151,6 +166,7 @@ class ParticleWork(Sender):
     def _enumerate(self, slot: Slot) -> None:
         states = align(np.arange(slot.size), (slot,), self.axes)
         self._arrive(slot, states)
+        self.choices.append((states, Spec((), int)))
         if data := self._data(slot):
             self._log_weights.append(
                 Derived(lambda code: np.where((code < 0) | (states == code), 0.0, -np.inf), data)
@@ -197,11 +213,17 @@ class ParticleWork(Sender):
         ]
         if not names:
             return {}
+        edge = self._draw(each, {name: ports[name] for name in names})
+        found = {name: Derived(lambda x, i=i: x.value[i], edge) for i, name in enumerate(names)}
+        self.choices += [(found[name], Spec((own[name].size,))) for name in names]
+        return found
+
+    def _draw(self, each: Instance, ports: dict[str, Any]) -> Edge:
+        own, names = each.factor.ports, list(ports)
         rows = [f"{each} {name}" for name in names for _ in range(own[name].size)]
         noise = self.random(random.normal, rows, len(rows), self.axes[-1].size)
         args = [[ports[name] for name in names], Derived(np.transpose, noise), dict(self.vectors)]
-        edge = self._move(each, f"draw {', '.join(str(own[x]) for x in names)}", rules.sample, args)
-        return {name: Derived(lambda x, i=i: x.value[i], edge) for i, name in enumerate(names)}
+        return self._move(each, f"draw {', '.join(str(own[x]) for x in names)}", rules.sample, args)
 
     def _predict(self, each: Instance, child: Slot | None, ports: dict[str, Any]) -> None:
         factor, port = each.factor, each.factor.child or ""
@@ -226,8 +248,8 @@ class ParticleWork(Sender):
 
     def _propose(self, each: Instance, child: Slot, density: Any, ports: dict[str, Any]) -> None:
         real, data, factor = self.grounding.is_real(child), self._data(child), each.factor
-        leaf = data and len(self.grounding.template.refs[child.name]) == 1
-        if not (leaf or factor.has.draw):
+        leaf = self._is_leaf(child)
+        if not ((leaf and data) or factor.has.draw):
             raise factor.lacks("draw", needed="to draw its child")
         draw = factor.rules.draw if factor.has.draw else None
         rows = [str(child)] * (child.size if real else 1)
@@ -238,6 +260,11 @@ class ParticleWork(Sender):
         )
         value = part(edge, "value")
         self._arrive(child, Derived(Gaussian.of, value) if real else value)
+        if not leaf:
+            self.choices.append((value, Spec((child.size,)) if real else Spec((), int)))
+
+    def _is_leaf(self, slot: Slot) -> bool:
+        return len(self.grounding.template.refs[slot.name]) == 1
 
     def _move(
         self, each: Instance, label: str, rule: Any, args: list[Any], weighs: bool = True
@@ -245,7 +272,7 @@ class ParticleWork(Sender):
         edge = self.send(str(each), label, rule, args, Arrays(self._moved_parts), each.factor)
         if weighs and rule is not rules.sample:
             self._log_weights.append(part(edge, "log_weight"))
-        if rule in (rules.sample, rules.read):
+        if rule in (rules.sample, rules.read, rules.impose):
             self.vectors |= {k: Derived(lambda x, k=k: x.vectors[k], edge) for k in self.vectors}
         return edge
 
@@ -265,6 +292,58 @@ class ParticleWork(Sender):
             "effective": float(weighed.effective),
         }
         return {"probs": self.labels.array(weighed.shares, self.axes), **numbers}
+
+
+class Replay(ParticleWork):
+    """The same step for particles whose `choices` are `given`, and so weigh them.
+
+    Each particle is then a Kalman filter. The arguments are otherwise those of `ParticleWork`.
+
+    Attributes
+    ----------
+    supports
+        For each draw, which of its components could vary; see `rules.Moved`.
+    """
+
+    def __init__(self, tag: str, given: Any, *args: Any) -> None:
+        self.tag, self._given, self.supports = tag, given, list[Any]()
+        super().__init__(*args)
+
+    @property
+    def log_weights(self) -> list[Any]:
+        """The log densities of the step's readings and choices."""
+        return self._log_weights
+
+    def moved(self, name: str, label: str, rule: Any, args: list[Any]) -> Edge:
+        """Add a send of ``rule(*args, vectors)``, whose result has the vectors from then on."""
+        edge = self.send(name, label, rule, [*args, dict(self.vectors)], Arrays(self._moved_parts))
+        self.vectors |= {k: Derived(lambda x, k=k: x.vectors[k], edge) for k in self.vectors}
+        return edge
+
+    def _axes(self, modes: list[Slot], particles: Slot) -> tuple[Slot, ...]:
+        return (particles,)
+
+    def _next(self, later: int = 0) -> Derived:
+        return Derived(operator.itemgetter(len(self.choices) + later), self._given)
+
+    def _enumerate(self, slot: Slot) -> None:
+        self._arrive(slot, states := self._next())
+        self.choices.append((states, Spec((), int)))
+
+    def _draw(self, each: Instance, ports: dict[str, Any]) -> Edge:
+        args = [list(ports.values()), [*map(self._next, range(len(ports)))], dict(self.vectors)]
+        edge = self._move(each, "follow the path", rules.impose, args)
+        self.supports.append(part(edge, "support"))
+        return edge
+
+    def _propose(self, each: Instance, child: Slot, density: Any, ports: dict[str, Any]) -> None:
+        if self._is_leaf(child):
+            return super()._propose(each, child, density, ports)
+        value, real = self._next(), self.grounding.is_real(child)
+        args = [ports | {each.factor.child: value}]
+        self._move(each, "weigh by the density", lambda x: rules.Moved({}, density(**x)), args)
+        self._arrive(child, Derived(Gaussian.of, value) if real else value)
+        self.choices.append((value, Spec((child.size,)) if real else Spec((), int)))
 
 
 def _hidden(instance: Instance, port: Affine) -> bool:

@@ -84,6 +84,7 @@ STORED = {
     "RisingFreeEnergy": "schedules.debugging.conditions:RisingFreeEnergy",
     "Surprising": "schedules.debugging.conditions:Surprising",
     "Exact": "schedules.routing:Exact",
+    "GaussNewton": "schedules.gauss_newton.schedule:GaussNewton",
     "JunctionTree": "schedules.junction.schedule:JunctionTree",
     "Fit": "schedules.fitting.result:Fit",
     "Atlas": "models.identification.atlas:Atlas",

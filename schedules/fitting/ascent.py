@@ -26,6 +26,8 @@ RENEWING_GAIN, RENEWING_CHANGE, RENEWING_STEPS = 0.1, 0.5, 20
 PATIENCE = 15
 #: It has converged if by then it has been where it expected to gain under this many nats.
 SETTLED = 0.01
+#: A stochastic climb ends once it has turned back so often. Its steps are up to so many of EM's.
+TURNS, LONGEST_STRIDE = 6, 8.0
 #: Differences below this share of the objective are round-off.
 ROUND_OFF = 1e-13
 #: A climb that round-off or a kink stops this few nats short of the top has converged.
@@ -113,6 +115,8 @@ class Ascent:
     @np.errstate(all="ignore")
     def run(self, iterations: int, report: Callable[[float], None]) -> Outcome:
         """Climb for at most so many iterations, reporting the log evidence after each."""
+        if self._point.statistics.noisy and not self._point.bends.any():
+            return self._stochastic(iterations, report)
         best, watch = self._point, _Watch(self._point)
         history, calm, flat, gain = list[float](), 0, 0, math.inf
         for done in range(iterations):
@@ -148,6 +152,37 @@ class Ascent:
                 settled = watch.least < SETTLED
                 return self._outcome(watch.calmest if settled else best, settled, history)
         return self._outcome(best, False, history)
+
+    def _stochastic(self, iterations: int, report: Callable[[float], None]) -> Outcome:
+        """Follow a gradient from draws, whose evidence is too rough to judge a step by.
+
+        The steps are EM's. They lengthen while the gradient keeps its direction, and shorten each
+        time that it turns back (Kesten 1958), which averages its noise out.
+        """
+        history, turns, stride, likelihood = list[float](), 0, 1.0, self._likelihood
+        for _ in range(iterations):
+            point, found = self._point, None
+            self._renew()
+            change = (
+                likelihood.chart.position(self._metric.proposal, point.position) - point.position
+            )
+            if self._tol and (turns >= TURNS or point.gradient @ change < 1e-3 * NEGLIGIBLE):
+                return self._outcome(point, True, history)
+            for share in stride * 0.3 ** np.arange(8):
+                position = likelihood.within(point.position + share * change)
+                found = likelihood.at(likelihood.vector.mirrored(position))
+                move = found.position - point.position if found else change
+                if found and found.gradient @ move > -3 * max(point.gradient @ move, 1.0):
+                    break
+            if found is None:
+                break
+            history.append(point.log_evidence)
+            report(found.log_evidence)
+            self._point, kept = found, (found.gradient @ move) / (point.gradient @ move)
+            turns += kept < 0 and share * (point.gradient @ change) < 3 * len(change)
+            stride = share * (0.6 if kept < 0 else 1.6 if kept > 0.5 and self._accelerate else 1.0)
+            stride = min(stride, LONGEST_STRIDE / (1 + turns))
+        return self._outcome(self._point, False, history)
 
     @property
     def _noise(self) -> float:

@@ -14,8 +14,9 @@ from factorgraph.schedules.fitting.likelihood import Likelihood, Point
 
 #: The `Information.status` of the entries that have no error.
 ON_BOUND, UNIDENTIFIED = 1, 2
-#: How many standard errors a probe spans: for a gradient that is exact, approximate, or rough.
-FINE, COARSE, WIDE = 1e-5, 1e-3, 1.0
+#: How many standard errors a probe spans: for a gradient that is exact, approximate, or rough,
+#: and for one from draws.
+FINE, COARSE, WIDE, WIDEST = 1e-5, 1e-3, 1.0, 2.5
 #: A maximum that is under this many standard errors from a bound lies on it.
 NEAR = 0.03
 #: Directions whose scaled curvature is under this are measured again, more carefully.
@@ -136,6 +137,8 @@ class _Curvature:
         statistics, self._theta = point.statistics, likelihood.chart.theta(point.position)
         smooth = statistics.exact and not point.bends.any()
         self._span = WIDE if statistics.noisy else FINE if smooth else COARSE
+        if statistics.noisy and not point.bends.any():
+            self._span = WIDEST
         size, roots = point.position.copy(), likelihood.roots | likelihood.chart.probabilities.free
         size[roots] = abs(size[roots])
         below = (size - np.where(roots, np.maximum(likelihood.lower, 0), likelihood.lower))[
@@ -180,7 +183,7 @@ class _Curvature:
     def _measured(self) -> tuple[np.ndarray, np.ndarray]:
         """Return minus the Hessian, and the derivatives of the entries."""
         found = self._probed()
-        if self._span != WIDE and self._likelihood.may_kink:
+        if self._span < WIDE and self._likelihood.may_kink:
             # A density with a kink, such as Laplace's, has curvature only on a wider scale.
             span, self._span = self._span, WIDE
             wide = self._probed()
@@ -201,7 +204,7 @@ class _Curvature:
         point, chart, way, span = self._point, self._likelihood.chart, self._basis[k], self._span
         size = abs(point.position[self._entries[k]])
         h, most = self._signs[k] * min(span, 0.1) * (size / 4 or 1.0), 300 * span * max(size, 1.0)
-        slack, moved = 2.0 if span == WIDE else 15.0, np.zeros(len(way))
+        slack, moved = 1.5 if span == WIDEST else 2.0 if span == WIDE else 15.0, np.zeros(len(way))
         for _ in range(10):
             found = self._likelihood.at(point.position + h * way)
             other = self._likelihood.at(point.position - h * way) if span > FINE else None

@@ -82,11 +82,11 @@ def test_a_nonlinear_model_with_two_humps_converges_on_a_fine_grid_and_is_fitted
         Nonlinear(x, bend, x.prev, fg.Parameter("gain", 1.5), cov=0.49),
     )
     g.add(Nonlinear(y, lambda x: (x - 0.3) ** 2 / 2, x, cov=0.25))
-    post, (weights, evidence) = fg.infer(g, {"y": READINGS}, smoother(20_000)), curved()
-    assert_allclose(post["x"].mean[:, 0], weights @ GRID, atol=0.06)
+    post, (weights, evidence) = fg.infer(g, {"y": READINGS}, smoother(60_000)), curved()
+    assert_allclose(post["x"].mean[:, 0], weights @ GRID, atol=0.07)  # three standard errors
     assert_allclose(post["x"].var[:, 0], weights @ GRID**2 - (weights @ GRID) ** 2, rtol=0.08)
     assert_allclose(post.log_evidence, evidence, atol=0.05)
-    fit = fg.fit(g, {"y": READINGS}, schedule=smoother(20_000))
+    fit = fg.fit(g, {"y": READINGS}, schedule=smoother(3000))
     best = optimize.minimize_scalar(lambda gain: -curved(gain)[1], bounds=(0, 2))
     assert curved(float(fit["gain"]))[1] > -best.fun - 0.02 > evidence + 0.2
 

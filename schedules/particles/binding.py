@@ -238,7 +238,7 @@ class ParticlePosterior(StepwisePosterior):
         """The effective number of particles at each step. Where it is small, use more."""
         return self._by_step(self._effective, "effective")
 
-    def _recording(self, problem: Problem, *about: Sequence[Ref]) -> Posterior:  # type: ignore[override]
+    def _recording(self, problem: Problem, *about: Sequence[Ref]) -> Posterior:
         self.require_unedited("A joint belief")
         return self._kind.of(problem, self._n, about, self._seed).solve(problem, problem.compiled)
 

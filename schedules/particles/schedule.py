@@ -9,7 +9,7 @@ import numpy as np
 from factorgraph.data.problem import Problem
 from factorgraph.errors import ScheduleError
 from factorgraph.options import fixed_seed, require_count
-from factorgraph.schedules.base import Schedule
+from factorgraph.schedules.base import QueryName, Schedule
 from factorgraph.schedules.particles.binding import About, ParticleBinding
 from factorgraph.schedules.particles.smoother import BackwardSimulation, ParticleDraws
 from factorgraph.variables import Ref
@@ -58,6 +58,10 @@ class Particles(Schedule):
         """Whether each belief is given all the data."""
         return bool(self.smooth)
 
+    def answers(self, query: QueryName) -> bool:
+        """As for any schedule, but a filter has no draws."""
+        return super().answers(query) and (self.smooths or query != "samples")
+
     def bind(self, problem: Problem, about: About = None) -> "ParticleBinding":
         """Return the pass, to find the joint beliefs `about` some references.
 
@@ -71,7 +75,9 @@ class Particles(Schedule):
         return self.bind(problem, [refs])
 
     def sample(self, problem: Problem, n: int | None, seed: Any) -> "dict[str, xr.DataArray]":
-        """Draw whole paths by backward simulation."""
+        """Draw whole paths by backward simulation, if it smooths."""
+        if not self.smooth:
+            return super().sample(problem, n, seed)
         return ParticleDraws.drawn(problem, int(self.n), self.seed, n, seed)
 
     def seeded(self) -> "Particles":

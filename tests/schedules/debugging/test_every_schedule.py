@@ -79,6 +79,12 @@ CASES = {
     "gaussian tree": lambda: (cart(), {"y": gappy(4)}, schedules.JunctionTree()),
     "mixed tree": lambda: (switching(), {"y": readings(2)}, schedules.JunctionTree()),
     "particles": lambda: (switching(), {"y": readings(5)}, schedules.Particles(16)),
+    "particle smoother": lambda: (
+        switching(),
+        {"y": readings(3)},
+        schedules.Particles(8, smooth=True),
+    ),
+    "gauss-newton": lambda: (cart(), {"y": gappy(4)}, schedules.GaussNewton()),
     "online": lambda: (mixture("time"), {"y": readings(4)}, schedules.Online()),
     "hypotheses": lambda: (mixture("time"), {"y": readings(4)}, schedules.Hypotheses()),
     "path integral plan": lambda: (

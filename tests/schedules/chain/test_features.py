@@ -310,7 +310,8 @@ def test_samples_keep_their_spread_under_a_factor_that_matches_moments():
 
 def test_a_posterior_crosses_to_another_process_whole():
     g = models.linear_gaussian(0.9, fg.Parameter("Q", 1.0), 1, 1)
-    post = fg.infer(g, {"y": [1.0, None, 3.0]}, parameters={"Q": 2.0})
+    # Each copy finds the gap's belief when asked, and only one executor gives the same bits.
+    post = fg.infer(g, {"y": [1.0, None, 3.0]}, parameters={"Q": 2.0}, compiled=False)
     assert pickle.loads(pickle.dumps(post)).to_dataset().identical(post.to_dataset())
 
 

@@ -173,8 +173,9 @@ class LinearSDE(SDE, Normal):
         terms += [_times(applied(exact.held_response, F, B, dt), x) for x, B in matrices.items()]
         noise = applied(exact.gathered_noise, F, _unlabelled(Q), dt)
         Normal.__init__(self, out, Affine(tuple(terms)), noise)
-        # Those that inputs set stay as ports, so that their data are checked.
-        checked = {k: x for k in (STEP, DIFFUSION) if isinstance(x := source.ports[k], Varying)}
+        # Those that inputs or parameters set stay as ports, so that each value is checked.
+        checked = {k: source.ports[k] for k in (STEP, DIFFUSION)}
+        checked = {k: x for k, x in checked.items() if isinstance(x, Varying) or x.parameters}
         self.ports = checked | self.ports
 
     def forward(self, mean: Gaussian | Array, cov: Array, **_: Array) -> Gaussian:
@@ -189,9 +190,17 @@ class LinearSDE(SDE, Normal):
         """``mean + noise @ root(cov)``."""
         return super().draw(noise, mean, cov)
 
+    def statistics(self, regressors: Gaussian, out: Any, mean: Any, cov: Array, **_: Array) -> Any:
+        """The second moments of ``out - mean`` and the regressors."""
+        return super().statistics(regressors, out, mean, cov)
+
+    def surrogates(self, total: Any, cells: Any) -> list[Any]:
+        """As for any `Normal`."""
+        return total.surrogates(*(self.ports[k] for k in ("out", "mean", "cov")), cells=cells)
+
     def at_even_steps(self) -> Self:
         """Return the same dynamics over a constant step, which settle in the same distribution."""
-        if STEP not in self.ports:
+        if not isinstance(self.ports.get(STEP), Varying):
             return self
 
         def even(which: Any) -> Any:

@@ -221,6 +221,13 @@ def test_a_fit_on_uneven_times_finds_the_maximum_and_its_curvature():
     assert_allclose([fit.stderr["rate"], fit.stderr["q"]], errors, rtol=1e-2)
 
 
+@pytest.mark.parametrize("dt", [None, fg.Parameter("dt", 1.0)])
+def test_a_parameter_cannot_take_the_diffusion_below_zero_even_where_the_step_would_hide_it(dt):
+    g, frame = spring(diffusion=[1.0, fg.Parameter("q", 1.0)], dt=dt), log(3).set_axis([0, 1, 2])
+    with pytest.raises(fg.GraphError, match="diffusion has a negative"):
+        fg.infer(g, frame, parameters={"q": -1e-3})
+
+
 @pytest.mark.parametrize("options", [{"dt": 0.2}, {"step": 0.2}])
 def test_a_plan_has_the_gain_of_the_sampled_plant(options):
     g = spring(**options)

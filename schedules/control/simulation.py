@@ -19,7 +19,7 @@ from factorgraph.schedules.control.controller import Controller
 from factorgraph.schedules.planning import evaluation
 from factorgraph.schedules.planning.task import Task, TemplateWithCosts
 from factorgraph.schedules.recurrence import readings
-from factorgraph.variables import TIME, Variable
+from factorgraph.variables import GAP, TIME, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -164,6 +164,7 @@ class GraphPlant:
             rows = np.array([self._at(name, t) for t in range(self.steps)])
             own = [] if variable.kind == "discrete" else [Axis(name, variable.labels)]
             found[name] = labelled(rows, *_on(axes, self.grounding.spelled(variable), own))
+        found.pop(GAP, None)
         costs, total = [x for x in self.grounding.instances if x.factor.has.value], []
         for t in range(self.steps if costs else 0):
             ports = [(x.factor, self._ports(x, t)) for x in costs if t in x.steps]

@@ -1,5 +1,6 @@
 """Choosing an executor: NumPy until compiling would repay itself."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -72,6 +73,12 @@ class Runner:
         """Say, by a positive number, which of the graphs that share the program is running it."""
         if graph != self._graph:
             self._graph, self._spent = graph, 0.0
+
+    def hurry(self) -> None:
+        """Compile now, unless the program is one that stays in NumPy."""
+        if not self.program.untraced and len(self._nests) <= LONGEST_COMPILED:
+            with contextlib.suppress(TraceError):
+                self.kernel()
 
     def at_hand(self, sends: int) -> bool:
         """Tell whether there is a kernel, and look once for one that so many sends would repay.

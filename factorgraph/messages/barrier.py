@@ -64,18 +64,17 @@ class Interior(NamedTuple):
         return excess + self.slack - self.give
 
     def model(self, excess: Array, barrier: Array, softness: Array) -> tuple[Array, Array]:
-        """Return the slope and the curvature of the cost of a change in the excess.
+        """Return the rise in price if the excess stays, and the further rise for a unit more.
 
         `softness` caps the curvature, to spare Riccati's digits. It does not move the solution.
         """
         over_price, over_spare = 1 / self.price, 1 / self.spare
         bend = 1 / (self.slack * over_price + self.give * over_spare + softness)
-        return self.price + bend * (excess + barrier * (over_price - over_spare)), bend
+        return bend * (excess + barrier * (over_price - over_spare)), bend
 
-    def change(self, price: Array, barrier: Array) -> Change:
-        """Return the step that goes with a new price: the slope of `model` where it has moved."""
-        rise = price - self.price
-        slack = (barrier - self.slack * price) / self.price
+    def change(self, rise: Array, barrier: Array) -> Change:
+        """Return the step that goes with a rise in price."""
+        slack = (barrier - self.slack * (self.price + rise)) / self.price
         return Change(slack, (barrier - self.give * (self.spare - rise)) / self.spare, rise)
 
     def moved(self, by: Change, primal: Array, dual: Array) -> "Interior":

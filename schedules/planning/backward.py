@@ -151,6 +151,13 @@ class PlanBinding(Binding):
         self.begin(workspace, problem)
         return workspace
 
+    def refill(self, workspace: Workspace, task: Task) -> None:
+        """Give a workspace from `filled` the numbers of another task of the same form."""
+        for edge, array in self._windows(task).items():
+            workspace[edge][...] = array
+        if not self.stage.timeless:
+            self.rows(workspace, self.active)[...] = task.multipliers(self._timed)
+
     def begin(self, workspace: Workspace, task: Task) -> None:
         """Write what changes between the runs of a controller whose graph does not."""
         if workspace.faults:
@@ -201,13 +208,13 @@ class PlanBinding(Binding):
         return {
             edge: task.window(array, edge.dims.index(TIME), self.past)
             if TIME in edge.dims
-            else array
+            else array.copy()  # since `refill` writes to it
             for edge, array in self.port_inputs.load(task).items()
         }
 
 
 class Replanner:
-    """Runs a binding on one task after another, keeping its arrays while only the start changes.
+    """Runs a binding on one task after another, on the same arrays.
 
     `check` warns of a plan that has not converged, and is dropped once it has done so.
     """
@@ -220,23 +227,33 @@ class Replanner:
 
     def __call__(self, task: Task) -> tuple[Decision, Any]:
         """Return the decision, and a guess for the next step."""
-        binding, kept = self.binding, self._kept
-        if kept and kept[0].numbers is task.numbers and kept[0].values is task.values:
-            _, workspace, call = kept
-            binding.begin(workspace, task)
-            try:
-                call.run()
-                return binding.decided(workspace), binding.shifted(workspace)
-            except DisagreementError as error:
-                self._kept = None
-                binding.runner.recover(error, task.compiled)
-        workspace = binding.filled(task)
-        if binding.runner.run(workspace, task.compiled) and task.timeless:
-            self._kept = task, workspace, binding.restarted.kernel().prepare(workspace)
+        binding, workspace = self.binding, self._rerun(task)
+        if workspace is None:
+            workspace = binding.filled(task)
+            if binding.runner.run(workspace, task.compiled):
+                runners = binding.runner, binding.restarted
+                self._kept = task, workspace, [x.kernel().prepare(workspace) for x in runners]
         decision = binding.decided(workspace)
         if self._check and not self._check(workspace):
             self._check = None
         return decision, binding.shifted(workspace)
+
+    def _rerun(self, task: Task) -> Workspace | None:
+        """Return the last workspace, finished for another task; None if it cannot be."""
+        if self._kept is None:
+            return None
+        binding, (last, workspace, calls), self._kept = self.binding, self._kept, None
+        same = last.numbers is task.numbers and last.values is task.values and task.timeless
+        if not same:
+            binding.refill(workspace, task)
+        binding.begin(workspace, task)
+        try:
+            calls[same].run()
+        except DisagreementError as error:
+            binding.runner.recover(error, task.compiled)
+            return None
+        self._kept = task, workspace, calls
+        return workspace
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ FREE, STARTING, RUNNING = 0.0, 1.0, 2.0
 COLD, WARM = 1e-1, 3e-3
 #: A bound gives way once holding it costs this many times the whole cost, for a typical distance.
 PENALTY = 1e6
+#: The penalty is set again if the cost ends this many times larger than it was thought to be.
+OUTGROWN = 30.0
 #: The reciprocal of the most curvature that a bound may add, in the same units.
 SOFTNESS = 1e-9
 #: An excess of this share of a quantity's typical distance from its bounds is no violation.
@@ -104,7 +106,7 @@ def lowered(now: Centring, totals: PassTotals, tol: float, convex: bool, steady:
     barrier = gap * (0.2 if steady else np.maximum(share, (1 - np.minimum(a, b)) ** 2))
     if not (convex or steady):  # a path that is still moving needs room to
         barrier = np.maximum(barrier, np.minimum(gap, 0.01 * now.saving / count))
-    barrier = np.maximum(barrier, 0.01 * _closed(now, tol) * now.size / count)
+    barrier = np.maximum(barrier, 0.1 * _closed(now, tol) * now.size / count)
     running = now.phase == RUNNING
     return now._replace(barrier=np.where(running, barrier, now.barrier), gap=gap, dual=b)
 
@@ -124,16 +126,24 @@ def aimed(
     )
 
 
-def yielded(now: Centring, totals: PassTotals, scales: Magnitudes) -> tuple[Centring, Magnitudes]:
+def yielded(
+    now: Centring, totals: PassTotals, scales: Magnitudes, cost: Array, ended: Array
+) -> tuple[Centring, Magnitudes]:
     """Start again if a price has neared the penalty, with a barrier that weighs as much as that.
 
     Under the barrier that suited the cost alone, steps would jam against one bound after another.
+    If the search has `ended` with a violation, at a cost far above what set the penalty, the bounds
+    may be just dear to hold. It then starts again with a greater penalty.
     """
-    again = (now.phase == RUNNING) & (now.yielding == 0) & (totals.dearest > 0.5)
-    barrier = np.maximum(COLD * scales.penalty * totals.worst.max(), now.barrier)
+    dear = (now.phase == RUNNING) & (now.yielding == 0) & (totals.dearest > 0.5) & ~ended
+    ratio = abs(cost) / scales.cost
+    outgrown = ended & (now.yielding > 0) & (ratio > OUTGROWN) & (violation(totals, scales) > 0)
+    ratio = np.where(outgrown, ratio, 1.0)
+    barrier = np.maximum(COLD * ratio * scales.penalty * totals.worst.max(), now.barrier)
+    stiffness = barrier / (COLD * scales.reach**2)
     fresh = now._replace(phase=STARTING, barrier=barrier, primal=0.0, yielding=1.0)
-    stiffer = scales._replace(stiffness=barrier / (COLD * scales.reach**2))
-    return either(again, (fresh, stiffer), (now, scales))
+    larger = Magnitudes(ratio * scales.cost, ratio * scales.penalty, scales.reach, stiffness)
+    return either(dear | outgrown, (fresh, larger), (now, scales))
 
 
 def size(cost: Array, totals: PassTotals, scales: Magnitudes) -> Array:

@@ -40,12 +40,12 @@ if TYPE_CHECKING:
 
 
 class Pressure(NamedTuple):
-    """The cost of a change in each excess, which counts the `margin` that is kept from a bound.
+    """The rise in each price, ``pull + bend * change in excess``, given the `margin` to be kept.
 
     `live` marks the bounds that the plan can do something about.
     """
 
-    slope: Array
+    pull: Array
     bend: Array
     live: Array
     margin: Array
@@ -80,7 +80,7 @@ class InteriorPoint:
         self.point = timed("slacks and prices", Interior(each, each, each, each))
         self.change = timed("change in slacks and prices", Change(each, each, each))
         like = Pressure(each, each, marks, Spec((*lead, k)))
-        self.pressure = timed("pressure", like, slope=both, bend=both, live=both)
+        self.pressure = timed("pressure", like, pull=both, bend=both, live=both)
         self.motion = plain("slopes", Spec((*lead, size, stage.n)), labels.both, labels.state)
         self.margin = plain("margins", Spec((*lead, k)), entries)
         self.guessed = plain("prices to start from", each, *both)
@@ -150,10 +150,11 @@ class InteriorPoint:
             live = live & moved[..., None, :]
         amount = np.where(excess.held, excess.amount + margin[..., None, :], -scales.reach)
         penalty = scales.penalty * self.bounds.priority
+        point = point.moved(change, now.taken, now.dual)
         point = cond(
             now.phase == STARTING,
             lambda: Interior.near(amount, guessed, barrier, penalty, scales.stiffness),
-            lambda: point.moved(change, now.taken, now.dual).fitted(amount),
+            lambda: point if self.plan.convex else point.fitted(amount),
         )
         value: Array = np.zeros(())
         if self._outright.any():
@@ -161,11 +162,11 @@ class InteriorPoint:
             point = rules.either(self._outright, best, point)
             value = np.where(live & self._outright, best.cost(barrier), 0.0).sum((-2, -1))
         softness = centring.SOFTNESS * scales.reach**2 / (scales.cost * self.bounds.firmness)
-        slope, bend = (np.where(live, x, 0.0) for x in point.model(amount, barrier, softness))
-        G = excess.slope
+        pull, bend = (np.where(live, x, 0.0) for x in point.model(amount, barrier, softness))
+        G, slope = excess.slope, np.where(live, point.price, 0.0) + pull
         gradient = np.matvec(G, slope[..., 0, :] - slope[..., 1, :])
         hessian = (G * (bend[..., 0, :] + bend[..., 1, :])[..., None, :]) @ G.mT
-        return Quadratic(value, gradient, hessian), point, Pressure(slope, bend, live, margin)
+        return Quadratic(value, gradient, hessian), point, Pressure(pull, bend, live, margin)
 
     def forward(self, first: Any) -> list[Step]:
         """Return the pass that carries the whole step forward. `first` is the law to follow."""
@@ -199,7 +200,7 @@ class InteriorPoint:
         decision = linalg.join([shift, law.step + np.matvec(law.gain, shift)], -1)
         decision = align(decision, stage.modes, stage.axes)
         rise = np.where(excess.held, SIDES * np.vecmat(decision, excess.slope)[..., None, :], 0.0)
-        change = point.change(pressure.slope + pressure.bend * rise, now.barrier)
+        change = point.change(pressure.pull + pressure.bend * rise, now.barrier)
         change = Change(*(np.where(live & ~self._outright, x, 0.0) for x in change))
         weights, held, cost = excess.weights, excess.held, np.zeros(())
         if stage.choices:
@@ -243,10 +244,29 @@ class InteriorPoint:
 
     def merit(self, work: Transition, share: Derived) -> Edge:
         """Add the send for what the bounds add to a trial path's cost, over the present path's."""
-        args = [work.bounded(), self.plan.trial, self.plan.limits, work.chances, share]
+        args = [work.bounded(), self.plan.trial, self.plan.limits, work.chances]
+        if self._outright.any():
+            rule, more = self._overrule, [Index(TIME), self.margin]
+            work.sends.append(wire("choose within the bounds", rule, args + more, self.plan.trial))
+        args.append(share)
         args += [self.excess, self.point, self.change, self.pressure, self.centring, self.scales]
         view = self.plan.spent.view
         return work.send("change in the bounds' cost", "weigh the bounds", self._merit, args, view)
+
+    def _overrule(
+        self, found: Sequence[Bounded], leg: Leg, limits: Any, chances: Any, t: Array, margin: Array
+    ) -> Leg:
+        """Replace a choice that breaks a bound at once, where another breaks it less."""
+        modes, rank = leg.choice.shape, leg.choice.ndim
+        weights = self.bounds.weights(np.ones(modes), None, chances)
+        excess = self.bounds.excess(found, leg.inputs, limits, weights)
+        over = np.where(excess.held, np.maximum(excess.amount + margin[..., None, :], 0.0), 0.0)
+        over = np.where(weights > 0, weights * over.sum((-2, -1)), 0.0)
+        over = over.sum(tuple(range(rank + len(self.stage.choices), over.ndim))).reshape(*modes, -1)
+        shared = (leg.state.probs[..., None] * over).sum(tuple(range(rank)))
+        over = np.where(t == self.plan.past, shared, over)
+        kept = linalg.pick(over, leg.choice, -1) <= over.min(-1)
+        return leg._replace(choice=np.where(kept, leg.choice, np.argmin(over, -1)))
 
     def _merit(
         self,

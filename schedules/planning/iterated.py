@@ -27,7 +27,7 @@ from factorgraph.schedules.planning import centring, rules
 from factorgraph.schedules.planning.attempts import ATTEMPT, ITERATION, Attempts, Course, Progress
 from factorgraph.schedules.planning.backward import PlanBinding, Planner, Replanner
 from factorgraph.schedules.planning.bounds import Bounds
-from factorgraph.schedules.planning.centring import FREE, RUNNING, Centring, PassTotals
+from factorgraph.schedules.planning.centring import FREE, RUNNING, STARTING, Centring, PassTotals
 from factorgraph.schedules.planning.interior import InteriorPoint
 from factorgraph.schedules.planning.policy import Leg, Policy
 from factorgraph.schedules.planning.rules import Decision, Law, Limits, Situation, TrustRegion
@@ -392,7 +392,9 @@ class IteratedBinding(PlanBinding):
             tol = np.maximum(tol, np.where(free, 0.0, centring.resolution(search)))
             met = (free & ~engage) | centring.settled(search, totals, scales, self.how.tol)
             search = centring.aimed(search, totals, scales, engage, resumed)
-            rest = centring.yielded(search, totals, scales)
+            met = met & (saving <= tol * size)
+            rest = centring.yielded(search, totals, scales, now.cost, met)
+            met = met & (rest[0].phase != STARTING)
             now = now._replace(violation=centring.violation(totals, scales))
         # The last plan is near, but one more step is cheap and brings it much nearer.
         settled = (saving <= tol * size) & (now.cost < np.inf) & met & ((i > 0) | ~warm)

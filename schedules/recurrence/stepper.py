@@ -101,10 +101,15 @@ class Stepper(Generic[P]):
         unwieldy = program.horizon < FOREVER or len(runner.program.sends) > LONGEST_COMPILED
         if compiled is False or (compiled is None and unwieldy):
             self.patience = -1
+        self._hurried = False
         #: Steppers that answer other questions about this one's states, while they are idle.
         self.idle: dict[Any, Stepper[P]] = {}
         #: How to read the belief about each variable quickly, once it has been asked for.
         self.readers: dict[str, Any] = {}
+
+    def hurry(self) -> None:
+        """Spend no more runs in NumPy waiting to see whether compiling repays itself."""
+        self._hurried, self.patience = True, min(self.patience, 0)
 
     def write(self, t: int, values: Mapping[Any, np.ndarray], fresh: bool) -> None:
         """Put data into step `t`. Unless the step is `fresh`, gaps leave what it holds already."""
@@ -255,4 +260,6 @@ class Stepper(Generic[P]):
         found = self.idle.pop(key, None)
         if found is None or t >= found.program.horizon:
             found = Stepper(recurrence, problem, t, self.compiled)
+        if self._hurried:
+            found.hurry()
         return key, found

@@ -1,7 +1,7 @@
 """What every stream provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,17 @@ class Stream(ABC):
     def rewind(self, beliefs: Any) -> None:
         """Go back to where the stream stood when it returned `beliefs`; None is its start."""
         raise self._lacks("go back")
+
+    def expect(self, gaps: Collection[str] = (), parameters: Collection[str] = ()) -> None:
+        """Name the variables that may have gaps, and the parameters that may take other values.
+
+        Told before its first update, a stream needs no new program when either happens.
+        """
+        return
+
+    def hurry(self) -> None:
+        """Compile at the next update, and at the first of each question, where that can be done."""
+        return
 
     def _lacks(self, ability: str) -> ScheduleError:
         return ScheduleError(f"A stream under {self.opening.schedule} cannot {ability}.")

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -59,6 +59,7 @@ class RecurrentStream(Stream):
         #: Set only while its stepper's buffer is that of `beliefs`.
         self._fast: FastPath | None = None
         self._steppers = weakref.WeakSet[Stepper[Any]]()
+        self._gaps: tuple[str, ...] = ()
 
     @property
     def time(self) -> int:
@@ -196,6 +197,16 @@ class RecurrentStream(Stream):
                 self._fast = None
         else:
             raise ScheduleError("rewind() takes what this stream's update() or observe() returned.")
+
+    def expect(self, gaps: Collection[str] = (), parameters: Collection[str] = ()) -> None:
+        """Name the variables that may have gaps, and the parameters that may take other values."""
+        self._gaps = tuple(gaps)
+        self._recurrence = replace(self._recurrence, varying=frozenset(parameters))
+
+    def hurry(self) -> None:
+        """Compile at the next update, and at the first of each question, where that can be done."""
+        if self.beliefs is not None:
+            self.beliefs.stepper.hurry()
 
     def to_saved(self) -> dict[str, Any]:
         """Return all that the future depends on, for `factorgraph.save`."""
@@ -336,11 +347,14 @@ class RecurrentStream(Stream):
                 named = [
                     template.variable(key).name for key in (() if data is None else data.keys())
                 ]
+                named += [name for name in self._gaps if name not in named]
             else:
                 problem = last.problem
             values: dict[Any, np.ndarray] = dict(readings.aligned(problem, given))
             require_read_together(template, values)
             problem = recurrence.admitting(problem, values, named, fresh)
+            if last is None and self._gaps:
+                problem = readings.with_gaps(problem, self._gaps, self._gaps)
             changed = readings.overridden(problem, parameters) if parameters else None
         except FactorGraphError as error:
             raise readings.at_time(error, at) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from factorgraph.errors import FactorGraphError
 from factorgraph.models.exchange import command
 
-DEMOS = ("regimes", "mosaic", "manifold")
+DEMOS = ("regimes", "mosaic", "manifold", "tanks")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """Receding-horizon control: a stream's beliefs, planned from afresh at every step."""
 
+import contextlib
 import copy
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 
 from factorgraph.data.problem import missing
 from factorgraph.data.series import Series
-from factorgraph.errors import DataError, ImproperError, inner_iterations
+from factorgraph.errors import DataError, FactorGraphError, ImproperError, inner_iterations
 from factorgraph.graph import Graph, require_graph
 from factorgraph.options import generator
 from factorgraph.schedules import routing
@@ -19,6 +20,7 @@ from factorgraph.schedules.planning.backward import Planner
 from factorgraph.schedules.planning.rules import Decision
 from factorgraph.schedules.planning.task import Task, by_name
 from factorgraph.schedules.recurrence import readings
+from factorgraph.schedules.streaming.driver import RecurrentStream
 from factorgraph.schedules.streaming.opening import stream
 from factorgraph.variables import GAP, TIME, Ref, Variable
 
@@ -38,17 +40,18 @@ class Controller:
     ----------
     graph, inputs, horizon, schedule, limits, discount, sizes, parameters, seed
         As for `plan`. The horizon moves on with each step, and so does ``.last`` in a cost. The
-        default `Iterated` takes a few passes a step and never warns. One of your own raises a
+        default `Iterated` takes up to 40 passes a step and never warns. One of your own raises a
         `ConvergenceWarning` the first time that it falls short.
     measured
         The variable that `act` is given, unless it is given a dict. By default the one that no
-        other depends on, or failing that the only one.
+        other depends on, or failing that the only one. A list names all that a dict may hold.
     filtering
         The schedule of the stream, such as ``schedules.Filter("imm")``.
     data
         Whatever is known in advance, by step from the first `act`. It holds its last entry.
     compiled
-        True compiles at the first step, and False never. By default the first few run in NumPy.
+        False never compiles. Otherwise the first `act` compiles all that later ones can need, and
+        True makes it an error if that cannot be done.
 
     Attributes
     ----------
@@ -83,13 +86,15 @@ class Controller:
         self.schedule = routing.for_plan(task, schedule, repeated=True)
         self._order = task.axes.orders(task.axes.coords)
         _require_one_order(task, self._order)
-        self._replan = self.schedule.bind(task).replanner()
+        binding = self.schedule.bind(task)
+        self._replan, self._runner, self._ready = binding.replanner(), binding.runner, False
+        self._doubting = any(each.instance.factor.probability for each in stage.constraints)
         self._measured = _measured(graph, stage.decided, measured)
         plates = {dim: n for dim, n in task.sizes.items() if dim != TIME}
         self._options = {
             "inputs": list(stage.decided),
             "horizon": horizon,
-            "measured": measured and self._measured[0],
+            "measured": measured and self._measured,
             "schedule": schedule,
             "filtering": filtering,
             "limits": copy.deepcopy(limits),
@@ -104,6 +109,12 @@ class Controller:
         self._live = stream(
             sensed, 0, filtering, sizes=plates, parameters=parameters, compiled=compiled
         )
+        #: The parameters that the filter reads, with their coefficients.
+        self._filtered = {
+            each.name: which
+            for which in readings.coefficients(sensed.template)
+            for each in which.parameters
+        }
         self._rng = generator(seed)
         slots = (*stage.modes, *stage.reals)
         self._remembered = [slot for slot in slots if slot.name in stage.decided]
@@ -145,8 +156,10 @@ class Controller:
                 live.observe({name: last[name] for name in self._prompt})
             # An input that is yet to be decided keeps its last value until the next call.
             data |= last | {name + HELD: last[name] for name in self._held}
-            beliefs = live.update(data) if parameters is None else live.update(data, parameters)
-            start = self._start(beliefs, history)
+            beliefs = self._update(data, parameters)
+            if not self._ready:
+                self._prepare(beliefs, data, history)
+            start = self._start(beliefs, history, self.time)
             task = replace(task, now=self.time, start=start, guess=self._guess, seed=self._rng)
             decision, guess = self._replan(task) if start else (_idle(task), None)
         except BaseException:
@@ -196,6 +209,42 @@ class Controller:
             f"{task.horizon} steps by {self.schedule}"
         )
 
+    def _update(self, data: dict[str, Any], parameters: Any) -> Any:
+        """Filter a step. The first one gives the stream the most general form that it can take."""
+        live, variables = self._live, self._task.template.variables
+        read = parameters and {k: x for k, x in parameters.items() if k in self._filtered}
+        args = (data, read) if read else (data,)
+        if not self.time:
+            given = {*self._task.stage.decided, *self._task.values}
+            names = dict.fromkeys(x for x in (*self._measured, *data) if x in variables)
+            gaps = [x for x in names if x not in given and variables[x].kind != "input"]
+            gaps = [x for x in gaps if TIME in variables[x].over]
+            moving = [k for k, which in self._filtered.items() if TIME not in which.values.dims]
+            for form in ((gaps, moving), (gaps, ()), ((), moving)):
+                with contextlib.suppress(FactorGraphError):
+                    live.expect(*form)
+                    return live.update(*args)
+            live.expect()
+        return live.update(*args)
+
+    def _prepare(self, beliefs: Any, data: dict[str, Any], history: list[dict[str, Any]]) -> None:
+        """Compile the plan, and rehearse the filter's next steps, so that no later act compiles."""
+        self._ready, live = True, self._live
+        if self._task.compiled is False or not isinstance(live, RecurrentStream):
+            return
+        self._runner.hurry()
+        live.hurry()
+        variables = self._task.template.variables
+        usual = {k: x for k, x in data.items() if k in variables and TIME in variables[k].over}
+        lost = {k: x for k, x in usual.items() if k not in self._measured}
+        lags = max([0, *(slot.lag or 0 for slot in self._hidden)])
+        try:
+            for row in [usual] * (lags + 1) + [lost]:
+                with contextlib.suppress(FactorGraphError):  # a real step will report it
+                    self._start(live.update(row), history, live.time)
+        finally:
+            live.rewind(beliefs)
+
     def _given(self, measurement: Any, parameters: Any) -> tuple[Task, dict[str, Any]]:
         """Return this step's task, short of its start, and its data for the stream."""
         task, variables = self._task, self._task.template.variables
@@ -236,18 +285,20 @@ class Controller:
                 data[name] = Series(values, over)
         return task, data
 
-    def _start(self, beliefs: Any, history: list[dict[str, Any]]) -> starts.StartBelief | None:
+    def _start(
+        self, beliefs: Any, history: list[dict[str, Any]], time: int
+    ) -> starts.StartBelief | None:
         stage = self._task.stage
         try:
-            partials = starts.from_posterior(beliefs, self._hidden, spread=False)
+            partials = starts.from_posterior(beliefs, self._hidden, spread=self._doubting)
         except ImproperError:
-            if self.time < PATIENCE * stage.n:
+            if time < PATIENCE * stage.n:
                 return None
             raise
         # At the first steps, what would lie before the start is taken to be as it first was.
         for slot in self._hidden:
-            if (slot.lag or 0) > self.time:
-                (first,) = starts.from_posterior(beliefs, [slot._replace(lag=self.time)])
+            if (slot.lag or 0) > time:
+                (first,) = starts.from_posterior(beliefs, [slot._replace(lag=time)])
                 partials.append(first._replace(**{"reals" if first.reals else "modes": (slot,)}))
         for slot in self._remembered:
             age = (slot.lag or 0) - (slot.name in self._prompt)
@@ -285,9 +336,10 @@ def _require_one_order(task: Task, plates: Collection[str]) -> None:
 def _measured(graph: Graph, decided: tuple[str, ...], given: Any) -> list[str]:
     """Return the `given` variable, or the leaves over time, or failing any, every child."""
     if given is not None:
-        if not isinstance(given, str | Ref):
-            raise DataError(f"measured= is one variable, not {given!r}. For more, give act a dict.")
-        return [graph.template.variable(given).name]
+        keys = given if isinstance(given, list | tuple) else [given]
+        if not keys or not all(isinstance(key, str | Ref) for key in keys):
+            raise DataError(f"measured= is a variable or a list of them, not {given!r}.")
+        return [graph.template.variable(key).name for key in keys]
     children, parents = dict[str, None](), set[str]()
     for factor in graph.template.factors:
         child, refs = factor.defines, factor.refs

@@ -141,10 +141,14 @@ class Attempts:
         return Derived(lambda i, now: (i == 0) & (now.warm > 0), Index(ATTEMPT), self.now)
 
     @property
+    def held(self) -> Derived:
+        """Whether this is the attempt that begins by holding the state where it starts."""
+        return Derived(_held, Index(ATTEMPT), self.now)
+
+    @property
     def holding(self) -> Derived:
         """Whether this is the pass that holds the state where it starts."""
-        args = Index(ATTEMPT), self.now, Index(ITERATION)
-        return Derived(lambda attempt, now, i: _held(attempt, now) & (i == 0), *args)
+        return Derived(lambda held, i: held & (i == 0), self.held, Index(ITERATION))
 
     def begin(self) -> list[Step]:
         """Return the sends that give an attempt its first path and law."""
@@ -184,7 +188,13 @@ class Attempts:
             centre = np.where(limits.upper - limits.lower < np.inf, sum(limits) / 2, 0.0)
         inputs = np.where(attempt == 0, guess.inputs, centre + spread * wander)
         held = _held(attempt, now)
-        own = [0.0, np.where(held, 0.0, inputs), 0.0, np.where(held, 0, guess.choice), 0.0]
+        own: list[Array] = [
+            0.0,
+            np.where(held, 0.0, inputs),
+            0.0,
+            np.where(held, 0, guess.choice),
+            0.0,
+        ]
         places = linalg.spans(dict(enumerate(map(math.prod, self._kept)))).values()
         mean, inputs, gain, choice, *prices = (
             np.where((attempt == 0) & (now.warm > 0), earlier[at].reshape(form), other)
@@ -200,7 +210,7 @@ class Attempts:
         """Return the sends that keep an attempt if it is the best, and decide whether to go on."""
         plan, inside = self.plan, self.plan.interior
         better = Derived(self._better, Index(ATTEMPT), plan.progress, self.record)
-        own = BestStep(plan.path, plan.law, plan.value, inside and inside.violation)
+        own = BestStep._make([plan.path, plan.law, plan.value, inside and inside.violation])
         bounds = inside and (inside.excess, inside.prices, plan.limits)
         args = [better, Index(TIME), own, bounds, (self.best, self.later)]
         totals = [better, (plan.progress, plan.first), self.record]

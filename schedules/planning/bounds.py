@@ -142,6 +142,11 @@ class Bounds:
         spreads += [np.zeros(self.stage.m)] * self.limited
         return np.where(self.quantiles > 0, self.quantiles * np.sqrt(linalg.join(spreads, -1)), 0.0)
 
+    def weighed(self, excess: Array) -> Array:
+        """Return the total violation that attempts are compared by. None may break a limit."""
+        over = np.maximum(excess, 0.0)
+        return np.where(self.is_limit, 1e200 * (over > 1e-9) + over, self.priority * over).sum()
+
     def mixed(self, weights: Array, states: Array) -> Array:
         """Return the mean of the branches' next states, for each next mode."""
         stage = self.stage

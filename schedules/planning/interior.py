@@ -75,7 +75,7 @@ class InteriorPoint:
             axes = {x: (entries,) * len(y.shape) for x, y in like._asdict().items()}
             return Edge(name, like, fill=0, view=labels.fields((), **axes))
 
-        like = Excess(each, Spec((*lead, size, k)), Spec(lead), marks)
+        like: Any = Excess(each, Spec((*lead, size, k)), Spec(lead), marks)
         self.excess = timed("excess", like, amount=both, slope=(labels.both, entries), held=both)
         self.point = timed("slacks and prices", Interior(each, each, each, each))
         self.change = timed("change in slacks and prices", Change(each, each, each))
@@ -220,12 +220,12 @@ class InteriorPoint:
             return np.where(live, values, 0.0).max()
 
         found = PassTotals(
-            *map(summed, point.products(change)),
+            **dict(zip(PassTotals._fields, map(summed, point.products(change)), strict=False)),
             held=np.where(held, 1.0, 0.0).sum(),
             live=summed(1.0),
             giving=summed(point.price * point.give),
             cost=cost,
-            violation=np.maximum(worst, 0.0).sum(),
+            violation=self.bounds.weighed(worst),
             primal=most(point.blocking(change)[0]),
             dual=most(point.blocking(change)[1]),
             crossing=np.maximum(amount, amount + rise).max(),
@@ -311,7 +311,7 @@ class InteriorPoint:
             unit = np.sqrt(np.maximum(linalg.diagonal(cov + start.cov), 1e-300))
             unit = linalg.outer(unit, unit)
             known = linalg.positive_part((cov - start.cov) / unit) * unit
-            roots = {
+            roots: dict[Any, Array] = {
                 "estimate": linalg.root(known) @ linalg.join([np.eye(n), gain.mT], -1, 2),
                 "error": linalg.root(start.cov) @ np.eye(n, n + stage.m),
             }

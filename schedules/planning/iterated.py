@@ -125,21 +125,21 @@ class IteratedBinding(PlanBinding):
         self.done = Edge("done", Spec((), bool), view=scalar("done"))
         self.limits = task.limits and Edge("limits", Limits(Spec((m,)), Spec((m,))))
         bounds = Bounds(stage, bool(task.limits)) if task.limits or stage.constraints else None
-        self.interior = bounds and InteriorPoint(self, bounds)
+        self.interior = InteriorPoint(self, bounds) if bounds else None
         self._chancy = bounds is not None and bool(bounds.quantiles.any())
         #: Bounds must hold whichever mode the start is in, so all modes share the first decision.
         self._tied = bool(bounds and stage.modes)
         #: Riccati's matrix and gain without the bounds, which say how paths spread about the plan.
         self.feedback = None
         if self._chancy or (self.branches and stage.constraints):
-            like = Feedback(self.value.like.hessian, self.law.like.gain)
+            free = Feedback(self.value.like.hessian, self.law.like.gain)
             view = labels.fields(stage.modes, gain=(labels.inputs, labels.state))
-            self.feedback = Edge("feedback without bounds", like, (TIME,), fill=0, view=view)
+            self.feedback = Edge("feedback without bounds", free, (TIME,), fill=0, view=view)
         self.attempts = attempts = Attempts(self)
         improve = Repeat(ITERATION, [*self._line_search(), *self._backward()], until=self.done)
         body = [*attempts.begin(), *([self.interior.begin()] if self.interior else []), improve]
         args = [attempts.record, attempts.best.at(time=self.past), self.start]
-        steps = [
+        steps: list[Step] = [
             Repeat(ATTEMPT, [*body, *attempts.end()], until=attempts.finished),
             wire("decide", self._decide, args, self.decision),
         ]
@@ -258,13 +258,16 @@ class IteratedBinding(PlanBinding):
         def adopt(held: Array, accepted: Array, trial: Leg, leg: Leg, start: Situation) -> Leg:
             leg = rules.either(accepted, trial, leg)
             still = leg.state._replace(mean=start.mean, cov=0.0 if self.branches else None)
-            return leg._replace(state=rules.either(held, still, leg.state))
+            return rules.either(held, Leg(still, 0.0, leg.choice), leg)
 
         point = Derived(self._spread_point, self.trial, self.feedback or self.law)
         work = Transition(stage, self.port_inputs, point, 0, self.active, self.noisy)
         cost, share = work.expected("cost of the step"), Derived(length, Index(HALVING), search)
         law = self._law(Derived(lambda i: i > 0, Index(ITERATION)))
-        args: list[Any] = [share, Index(TIME), self.ahead, self.path, law, self.limits]
+        limits: Any = self.limits
+        if sure and limits:  # clipping may lose an unstable plant, which the barrier would not
+            limits = Derived(rules.either, self.attempts.held, Limits(-np.inf, np.inf), limits)
+        args: list[Any] = [share, Index(TIME), self.ahead, self.path, law, limits]
         moved = [self.trial, work.chances, work.state, cost, self.spent]
         if inside and not sure:
             owed = [self.owed, inside.merit(work, share)]
@@ -376,8 +379,10 @@ class IteratedBinding(PlanBinding):
     def _check(
         self, i: Array, now: Progress, promised: Array, course: Course, passes: Array, *bounds: Any
     ) -> Tree:
-        tol, warm = self.how.tol, course.warm > 0
-        size, saving, met, rest = abs(now.cost), abs(now.cost - promised), np.True_, ()
+        tol: Array = self.how.tol
+        rest: Tree = ()
+        warm = course.warm > 0
+        size, saving, met = abs(now.cost), abs(now.cost - promised), np.True_
         stuck = (now.damping > MOST_DAMPING) | ~np.isfinite(promised)
         steady = now.damping == 0
         if bounds:

@@ -73,9 +73,5 @@ class Stream(ABC):
         """
         return
 
-    def hurry(self) -> None:
-        """Compile at the next update, and at the first of each question, where that can be done."""
-        return
-
     def _lacks(self, ability: str) -> ScheduleError:
         return ScheduleError(f"A stream under {self.opening.schedule} cannot {ability}.")

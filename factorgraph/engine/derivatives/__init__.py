@@ -55,6 +55,7 @@ def jacobian(
     two_sided
         Whether, exactly at a kink or a jump, to take the mean of the derivatives just either side.
         A search that starts there then sees what a move would do, however the kink is written.
+        Across a jump the slope is a steep difference quotient.
 
     Notes
     -----
@@ -229,7 +230,20 @@ def _two_sided(
         step = differences.STEP * uneven * np.where(x == 0, 1.0, abs(x))
         with excused(np.True_):
             sides = each(2, lambda i: exact(function, x + (2 * i - 1) * step, *others)[1:])
-        return [side.mean(0) for side in sides]
+            found = [side.mean(0) for side in sides]
+            return [over_jumps(found[0], step)] if exact is _jacobian else found
+
+    def over_jumps(slope: Array, step: Array) -> Array:
+        # No derivative sees a jump, so a difference stands in wherever it is far the greater.
+        def rise(i: Array) -> Array:
+            along = np.where(np.arange(x.size).reshape(x.shape) == i, step, 0.0)
+            ends = each(2, lambda k: _real(function(x + (2 * k - 1) * along, *others)))
+            return ends[1] - ends[0]
+
+        rises = np.moveaxis(each(x.size, rise), 0, -1).reshape(slope.shape)
+        least = 1e-8 * abs(value).reshape(value.shape + (1,) * x.ndim)
+        jumps = (abs(rises) > 1e3 * abs(slope * step) + least) & np.isfinite(rises)
+        return np.where(jumps, rises / (2 * step), slope)
 
     flags: list[Array] = []
     value, *found = exact(watched, x, *others)

@@ -205,7 +205,7 @@ def test_only_plans_read_constraints(tmp_path):
 
 
 def test_every_message_of_a_constrained_plan_can_be_shown():
-    g, s, x, u = switching()
+    g, _, x, u = switching()
     g.add(Constraint(x, upper=1.0, probability=0.9), Constraint([u], function=np.square, upper=4.0))
     how, seen = schedules.Iterated(2, restarts=0, tol=0), set()
     for step in fg.start_plan(g, u, 2, {"s": 0, "x": 0.0}, how, limits=3.0):
@@ -239,3 +239,12 @@ def test_a_planner_that_cannot_keep_a_constraint_says_so(how):
     g, x, u = scalar(cov=1.0)
     with pytest.raises(fg.ScheduleError, match="Iterated"):
         fg.plan(g.add(Cost(x), Cost(u), Constraint(x, upper=1.0)), u, 2, 0.0, how)
+
+
+def test_an_unstable_plant_is_held_where_it_can_be_and_never_by_breaking_a_limit():
+    g = fg.Graph()
+    x, u = g.real("x", 1, "time"), g.input("u", 1, "time")
+    g.add(Normal(x, 2 * x.prev + u.prev, cov=0.0), Cost(u), Cost(x - 3), Constraint(x, upper=0.9))
+    assert fg.plan(g, u, 1500, 0.5, limits=1.0).action == pytest.approx(-0.1)
+    lost = fg.plan(g, u, 12, 1.5, limits=1.0)
+    assert lost.action == -1 and lost.violation == pytest.approx(0.5 * 2**11 + 0.1)

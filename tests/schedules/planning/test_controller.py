@@ -8,7 +8,10 @@ import scipy.linalg
 
 import factorgraph as fg
 from factorgraph import schedules
-from factorgraph.nodes import Categorical, Cost, Normal
+from factorgraph.engine.interpreter import Interpreter
+from factorgraph.engine.native.kernel import Kernel
+from factorgraph.nodes import Categorical, Constraint, Cost, Normal
+from factorgraph.schedules.debugging.run import Run
 
 A, B, C = np.array([[1.0, 0.3], [0.1, 1.1]]), np.array([[0.1], [0.5]]), np.array([[1.0, 0.0]])
 P = scipy.linalg.solve_discrete_are(A, B, np.eye(2), 0.5)
@@ -105,3 +108,36 @@ def test_a_saved_controller_and_its_plan_go_on_as_they_would_have(filtering, tmp
     loaded = fg.load(tmp_path / "loop.nc")
     np.testing.assert_array_equal(loaded["policy"].gain, pilot.policy.gain)
     assert loaded["pilot"].act(0.5) == pilot.act(0.5)
+
+
+def test_no_act_after_the_first_compiles_or_runs_in_numpy(monkeypatch):
+    g = fg.Graph()
+    x, u = g.real("x", 1, "time"), g.input("u", 1, "time")
+    pull, top = fg.Parameter("pull", 0.9), fg.Parameter("top", 1.0)
+    g.add(Normal(x.first, 0.0, cov=1.0), Normal(x, pull * x.prev + u.prev, cov=0.1))
+    g.add(Cost(x - 2.0), Cost(u), Cost(x - x.lag(2)), Constraint(x, upper=top))
+    pilot, slow = (fg.Controller(g, u, 5, compiled=how) for how in (None, False))
+    changes = [
+        {},
+        {"applied": 0.1},
+        {"parameters": {"top": 0.5}},
+        {"parameters": {"pull": 0.5}},
+        {},
+    ]
+    steps = [*zip([0.2, np.nan, 0.4, None, 0.3], changes, strict=True)]
+    wanted = [slow.act(reading, **change) for reading, change in [(0.0, {}), *steps]]
+    found = [pilot.act(0.0)]
+    monkeypatch.delattr(Kernel, "of")
+    monkeypatch.delattr(Interpreter, "run")
+    found += [pilot.act(reading, **change) for reading, change in steps]
+    np.testing.assert_allclose(found, wanted, atol=1e-7)
+
+
+def test_a_budget_bounds_the_passes_of_each_act_and_still_keeps_the_inputs_bounds():
+    g = model()
+    g.add(Constraint(g["x"], -1.0, 1.0), Constraint(g["u"] - g["u"].prev, -0.1, 0.1))
+    pilot = fg.Controller(g, "u", 4, schedule=schedules.Iterated(3, tol=0), compiled=False)
+    pushes = [0.0, *(pilot.act(reading).item() for reading in (0.9, 3.0, -2.0))]
+    assert abs(np.diff(pushes)).max() <= 0.1 + 1e-12
+    run = Run(pilot.schedule.bind(pilot._last), pilot._last, False, pilot.schedule)
+    assert sum(step.rule == "test for convergence" for step in run) == 4

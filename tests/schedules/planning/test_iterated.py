@@ -176,6 +176,16 @@ def test_a_plan_leaves_a_kink_that_it_starts_on(force, inverse):
     np.testing.assert_allclose(policy.action, inverse(0.7), rtol=1e-6)
 
 
+def test_a_plan_leaves_a_jump_that_it_starts_on():
+    g = fg.Graph()
+    x, u = g.real("x", 1, "time"), g.input("u", 1, "time")
+    g.add(
+        Nonlinear(x, lambda x, u: x + np.sign(u), x.prev, u.prev, cov=0.0), Cost(x - 1.0), Cost(u)
+    )
+    policy = fg.plan(g, u, 2, 0.0, schedules.Iterated(3, restarts=0, tol=0), compiled=False)
+    assert policy.action > 0 and policy.cost == pytest.approx(0.5)
+
+
 def test_a_quadratic_written_as_a_function_gets_riccatis_gains_to_round_off():
     def gains(costs, move):
         g = fg.Graph()

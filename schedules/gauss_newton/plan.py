@@ -17,6 +17,10 @@ from factorgraph.schedules.junction.plan import PART_BYTES, TreePlan
 
 #: The relative round-off that a step may have, which the next corrects; and that beliefs may have.
 STEP_ERROR, BELIEF_ERROR = 1e-4, 1e-6
+#: What a row without noise may miss by, as a share of its terms.
+MET = 1e-12
+#: The weight of such a row beside the others on its cells, and how often it may be aimed again.
+HEAVY, CORRECTIONS = 1e3, 6
 #: The beliefs of a tree with fewer cliques come from rotations, which then take no time.
 MANY_CLIQUES = 50
 
@@ -55,18 +59,57 @@ class TangentPlan(TreePlan):
             members = slice(part.first, part.first + len(part.states))
             sources = [Rows(*(x[members] for x in rows)) for rows in tangents]
             sources += [each.rows(part, False) for each in forest.sources[len(sources) :]]
-            found = self._normal.inward(sources, STEP_ERROR, damping[members])
-            found = found or Inward.by_rows(forest, _damped(forest, sources, damping[members]))
-            own = step[members]
-            for clique, (offset, gain, *_) in reversed(found.conditionals.items()):
-                rest = np.vecmat(own[:, clique.cells[clique.count :]], gain)
-                own[:, clique.cells[: clique.count]] = offset + rest
+            if not self._by_weighting(forest, sources, damping[members], step[members]):
+                rows = _damped(forest, sources, damping[members])
+                _substitute(Inward.by_rows(forest, rows), step[members])
         return np.where(np.isnan(evidence.readings), step, 0.0)
+
+    def _by_weighting(
+        self, forest: GaussianForest, sources: Sequence[Rows], damping: np.ndarray, step: np.ndarray
+    ) -> bool:
+        """Fill in the step from the normal equations, and tell whether that was accurate.
+
+        A row without noise is given a heavy weight, and then aimed past its target by as much as it
+        missed, until it holds (Van Loan 1985).
+        """
+        plain = not (damping.any() or any(rows.exact.any() for rows in sources))
+        precision = np.zeros(step.shape) if plain else squared_columns(forest, sources)
+        variance = np.where(precision > 0, 1 / precision, 0.0)
+        weighted, hard = list(sources), {}
+        for i, (source, rows) in enumerate(zip(forest.sources, sources, strict=True)):
+            if (exact := rows.exact != 0).any():
+                squares = rows.values[..., :-1] ** 2
+                spread = np.matvec(squares, variance[:, source.cells])
+                weight = np.where(exact, HEAVY / np.sqrt(np.where(spread > 0, spread, 1.0)), 1.0)
+                values = rows.values * weight[..., None]
+                weighted[i], hard[i] = rows._replace(values=values, exact=0 * rows.exact), weight
+        for _ in range(CORRECTIONS):
+            found = self._normal.inward(weighted, STEP_ERROR, damping[:, None] * precision)
+            if found is None:
+                return False
+            _substitute(found, step)
+            met = True
+            for i, weight in hard.items():
+                (values, extent, exact, _), along = sources[i], step[:, forest.sources[i].cells]
+                miss = np.where(exact, values[..., -1] - np.matvec(values[..., :-1], along), 0.0)
+                size = extent[..., -1] + np.matvec(extent[..., :-1], abs(along))
+                met &= bool((abs(miss) <= 0.1 * MET * size).all())
+                weighted[i].values[..., -1] += weight * miss
+            if met:
+                return True
+        return False
 
     @functools.cached_property
     def _normal(self) -> NormalEquations:
         assert self.forest is not None
         return NormalEquations(self.forest)
+
+
+def _substitute(inward: Inward, step: np.ndarray) -> None:
+    """Fill in the unknown cells, from the roots outward."""
+    for clique, (offset, gain, *_) in reversed(inward.conditionals.items()):
+        rest = np.vecmat(step[:, clique.cells[clique.count :]], gain)
+        step[:, clique.cells[: clique.count]] = offset + rest
 
 
 def _damped(forest: GaussianForest, sources: Sequence[Rows], damping: np.ndarray) -> Iterator[Rows]:

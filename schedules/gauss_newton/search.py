@@ -13,14 +13,14 @@ import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.messages.rows import Rows
-from factorgraph.schedules.gauss_newton.plan import TangentPlan
+from factorgraph.schedules.gauss_newton.plan import MET, TangentPlan
 from factorgraph.schedules.junction.evidence import Evidence
 
 SEARCHING, CONVERGED, STALLED = range(3)
 #: How many accepted points a trial is held against.
 REMEMBERED = 8
-#: The round-off in a residual, and what a constraint may miss by, as shares of their terms.
-ROUND_OFF, MET = 4e-16, 1e-12
+#: The round-off in a residual, as a share of its terms.
+ROUND_OFF = 4e-16
 #: Damping starts from the first of these, and ends below the second.
 FIRST_DAMPING, LAST_DAMPING = 1e-4, 1e-7
 #: A long step must gain this share of what the tangents promise.

@@ -1,7 +1,6 @@
 """Linear-Gaussian factors and readings as `Rows`, with the known cells moved to the right."""
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -59,6 +58,7 @@ class GroupEquations:
         self._read_cells = pattern.known_cells
         self._known = pattern.known_cells[self.cells]
         self.varies = bool(self._selectors)
+        self._latest: tuple[list[np.ndarray], Rows] | None = None
         ports = factor.ports.values()
         self.height = max(port.size or 1 for port in ports if isinstance(port, Affine))
 
@@ -89,13 +89,14 @@ class GroupEquations:
     def _about_zero(self, evidence: Evidence) -> Rows:
         """Return the rows in all the cells, known or not."""
         numbers, known = evidence.given(self.group, self._selectors)
-        own = not known and not self.group.overridden(evidence.problem)
-        own = own and all(map(operator.is_, numbers, self.group.own_numbers))
-        return self._own if own else self._whitened(residual(self.group, numbers, known))
-
-    @functools.cached_property
-    def _own(self) -> Rows:
-        return self._whitened(residual(self.group, self.group.own_numbers))
+        if known:
+            return self._whitened(residual(self.group, numbers, known))
+        latest = self._latest
+        if latest is None or not all(
+            x is y or np.array_equal(x, y) for x, y in zip(numbers, latest[0], strict=True)
+        ):
+            latest = self._latest = numbers, self._whitened(residual(self.group, numbers))
+        return latest[1]
 
     def _whitened(self, found: Residual) -> Rows:
         count = self.group.count

@@ -49,6 +49,9 @@ class NormalEquations:
             for child, (columns, _) in zip(clique.children, clique.links, strict=True):
                 across = np.concatenate([columns, np.arange(n, n + SIDES)])
                 self._above[child] = ((start + columns * (n + SIDES))[:, None] + across).ravel()
+        self._cells, every = keys % cells, np.repeat(np.arange(len(cliques)), sizes)
+        within = np.arange(len(keys)) - firsts[every]
+        self._diagonals = self._starts[every] + within * (sizes[every] + SIDES + 1)
         counts = np.array([clique.count for clique in cliques])
         home = np.repeat(np.arange(len(cliques)), counts)
         row = np.arange(len(home)) - (np.cumsum(counts) - counts)[home]
@@ -65,7 +68,7 @@ class NormalEquations:
     ) -> Inward | None:
         """Return the pass, or None if it would leave relative errors above `worst`.
 
-        `damping` (batch,) is the share by which to raise the diagonal. The weights are right only
+        `damping` (batch, cells) is added to the diagonal. The weights are right only
         where the right-hand sides are zero.
         """
         if any(rows.exact.any() for rows in sources):
@@ -74,10 +77,12 @@ class NormalEquations:
         store = np.zeros((batch, self._starts[-1] + 1))
         for rows, places in zip(sources, self._places, strict=True):
             _add(store, places, rows.values[..., :-1].mT @ rows.values)
-        diagonal = squared_columns(self.forest, sources)[:, self._own]
+        diagonal = np.zeros((batch, self.forest.layout.cells))
+        _add(diagonal, self._cells, store[:, self._diagonals])
+        diagonal = diagonal[:, self._own]
         store[:, self._probes] = np.sqrt(diagonal)[..., None] * self._signs
         if damping is not None:
-            store[:, self._diagonal] += damping[:, None] * diagonal
+            store[:, self._diagonal] += damping[:, self._own]
         found, pivots, probes = Inward(), [], []
         invert = _by_lapack if batch == 1 and len(self._own) >= MANY_CELLS else _by_numpy
         for clique, start, stop in zip(

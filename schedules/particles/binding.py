@@ -11,7 +11,8 @@ import numpy as np
 
 from factorgraph import memory
 from factorgraph.data.problem import Chunk, Problem
-from factorgraph.engine.program import Edge, Loop, Send, Step
+from factorgraph.engine.program import Edge, Loop, Program, Send, Step
+from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
 from factorgraph.engine.wiring import wire
 from factorgraph.engine.workspace import Workspace
@@ -40,6 +41,15 @@ if TYPE_CHECKING:
 
 
 About = Sequence[Sequence[Ref]] | None
+
+
+class ParticleRunner(Runner):
+    """Compiles sooner, since NumPy calls a user's function for one particle at a time."""
+
+    def __init__(self, program: Program, n: int) -> None:
+        super().__init__(program)
+        for i, send in enumerate(program.sends):
+            self._efforts[i] *= 1 + n // 10 if getattr(send.source, "runs_users_code", False) else 1
 
 
 class ParticleBinding(ChainBinding):
@@ -82,6 +92,7 @@ class ParticleBinding(ChainBinding):
         #: For each phase, the frontier that the step before it leaves.
         self.earlier = [Frontier(), *(phase.after for phase in self.phases[:-1])]
         self.assemble(self._passes())
+        self.runner = ParticleRunner(self.runner.program, n)
 
     @classmethod
     def of(cls, problem: Problem, n: int, about: About, seed: Any) -> Self:

@@ -1,6 +1,7 @@
 """The iterated smoother, and moving-horizon estimation."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ def swing(x, u):
     return np.array([x[0] + 0.2 * x[1], x[1] - 0.2 * np.sin(x[0]) + u[0]])
 
 
+@functools.cache
 def pendulum(noise=(0.01, 0.04), prior=True):
     g = fg.Graph()
     x, y, u = g.real("x", 2, over="time"), g.real("y", 1, over="time"), g.input("u", 1, over="time")
@@ -106,9 +108,9 @@ def test_on_a_linear_graph_a_moving_horizon_is_the_fixed_lag_smoother(lag):
 
 def test_a_longer_horizon_comes_closer_to_the_whole_series():
     g, data, errors = pendulum(), record(), []
-    whole = fg.infer(g, data, NEWTON, compiled=False)
+    whole = fg.infer(g, data, schedules.GaussNewton({"x": [1.0, 0.0]}))
     for lag in (0, 4, STEPS):
-        live = fg.stream(g, lag, NEWTON, compiled=False)
+        live = fg.stream(g, lag, NEWTON)
         last = [live.update(row) for row in rows(data)][-1]
         errors.append(float(abs(last.window["x"].mean[-1] - whole["x"].mean[-1]).max()))
     assert errors[2] < 1e-6 < errors[1] < errors[0] < 0.05
@@ -153,7 +155,7 @@ def test_a_horizon_passes_over_outliers_and_follows_its_guess():
 
 def test_a_fit_raises_laplaces_evidence():
     g, data = pendulum(), record()
-    fit = fg.fit(g, data, schedule=NEWTON, compiled=False)
+    fit = fg.fit(g, data, schedule=(how := schedules.GaussNewton({"x": [1.0, 0.0]})))
     for scale in (0.8, 1.25):
-        other = fg.infer(g, data, NEWTON, parameters={"r": scale * fit["r"]}, compiled=False)
+        other = fg.infer(g, data, how, parameters={"r": scale * fit["r"]})
         assert other.log_evidence < fit.log_evidence

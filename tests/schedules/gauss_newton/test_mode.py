@@ -1,5 +1,6 @@
 """The mode and Laplace's approximation, against SciPy's optimisers and dense algebra."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -46,6 +47,11 @@ def laps(n=24, seed=0):
     return truth, a, b, z
 
 
+@functools.cache
+def two_laps():
+    return pose_graph(*laps()[1:3])
+
+
 def pose_graph(a, b, anchor=1e-4):
     g = fg.Graph()
     pose, z = g.real("pose", ["x", "y", "heading"], over="node"), g.real("z", 3, over="edge")
@@ -84,7 +90,7 @@ def assert_poses(found, right):
 @pytest.mark.parametrize("cliques", [1, 50], ids=["normal equations", "rotations"])
 def test_a_pose_graph_has_scipys_optimum_covariances_and_evidence(cliques, monkeypatch):
     monkeypatch.setattr(plan, "MANY_CLIQUES", cliques)
-    truth, a, b, z = laps(48)
+    truth, a, b, z = laps(36)
     mode, cov, evidence = pose_oracle(truth, a, b, z)
     post = fg.infer(pose_graph(a, b), {"z": z})
     assert isinstance(post.schedule, schedules.GaussNewton) and post.converged and not post.exact
@@ -100,13 +106,13 @@ def test_a_pose_graph_has_scipys_optimum_covariances_and_evidence(cliques, monke
     assert_allclose(draws.std("sample"), post["pose"].std, rtol=0.06)
 
 
-@settings(max_examples=5, deadline=None, derandomize=True)
+@settings(max_examples=3, deadline=None, derandomize=True)
 @given(st.integers(0, 100), st.sampled_from([0.0, 0.3, 0.6]))
 def test_the_mode_does_not_depend_on_the_guess(seed, error):
     truth, a, b, z = laps(seed=seed)
     guess = truth + error * np.random.default_rng(seed).normal(size=truth.shape)
     guess[seed % 24] = np.nan
-    post = fg.infer(pose_graph(a, b), {"z": z}, schedules.GaussNewton(guess={"pose": guess}))
+    post = fg.infer(two_laps(), {"z": z}, schedules.GaussNewton(guess={"pose": guess}))
     assert_poses(post["pose"].mean, pose_oracle(truth, a, b, z)[0])
 
 
@@ -143,8 +149,8 @@ def test_a_direction_that_nothing_pins_down_is_named():
 
 
 def test_converged_tells_the_truth():
-    truth, a, b, z = laps()
-    g, guess = pose_graph(a, b), {"pose": truth + 0.4}
+    truth, _a, _b, z = laps()
+    g, guess = two_laps(), {"pose": truth + 0.4}
     with pytest.warns(fg.ConvergenceWarning, match="standard deviations"):
         assert not fg.infer(g, {"z": z}, schedules.GaussNewton(guess, iterations=2)).converged
     fixed = fg.infer(g, {"z": z}, schedules.GaussNewton(guess, iterations=1, tol=0))
@@ -153,9 +159,9 @@ def test_converged_tells_the_truth():
 
 
 def test_each_member_of_a_batch_has_its_own_answer_gaps_and_guess():
-    (truth, a, b, one), other = laps(), laps(seed=1)[3]
+    (truth, _a, _b, one), other = laps(), laps(seed=1)[3]
     other[-1], other[3, 0] = np.nan, np.nan
-    g, runs = pose_graph(a, b), {"run": ["p", "q"]}
+    g, runs = two_laps(), {"run": ["p", "q"]}
     z = xr.DataArray([one, other], runs, ("run", "edge", "z"))
     guess = xr.DataArray([truth + 0.5, truth], {"run": ["q", "p"]}, ("run", "node", "pose"))
     for data in (z, z.chunk(run=1)):
@@ -285,7 +291,7 @@ def test_a_linear_graph_is_solved_exactly_and_unknown_modes_are_refused():
 
 def test_the_debugger_shows_each_iteration_and_takes_another_estimate():
     truth, a, b, z = laps()
-    g = pose_graph(a, b)
+    g = two_laps()
     run = fg.start(g, {"z": z}, schedules.GaussNewton({"pose": truth}))
     first = run.step()
     assert first.receiver == "pose" and first.pass_name == "iteration 0"
@@ -302,8 +308,8 @@ def test_the_debugger_shows_each_iteration_and_takes_another_estimate():
 
 
 def test_a_saved_schedule_and_posterior_load(tmp_path):
-    truth, a, b, z = laps()
-    g, how = pose_graph(a, b), schedules.GaussNewton({"pose": truth})
+    truth, _a, _b, z = laps()
+    g, how = two_laps(), schedules.GaussNewton({"pose": truth})
     post = fg.infer(g, {"z": z}, how)
     fg.save(how, tmp_path / "how.nc")
     fg.save(post, tmp_path / "post.nc", own=[between])

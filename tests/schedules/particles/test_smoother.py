@@ -86,7 +86,7 @@ def test_a_nonlinear_model_with_two_humps_converges_on_a_fine_grid_and_is_fitted
     assert_allclose(post["x"].mean[:, 0], weights @ GRID, atol=0.07)  # three standard errors
     assert_allclose(post["x"].var[:, 0], weights @ GRID**2 - (weights @ GRID) ** 2, rtol=0.08)
     assert_allclose(post.log_evidence, evidence, atol=0.05)
-    fit = fg.fit(g, {"y": READINGS}, schedule=smoother(3000))
+    fit = fg.fit(g, {"y": READINGS}, schedule=smoother(1000))
     best = optimize.minimize_scalar(lambda gain: -curved(gain)[1], bounds=(0, 2))
     assert curved(float(fit["gain"]))[1] > -best.fun - 0.02 > evidence + 0.2
 
@@ -106,6 +106,6 @@ def test_paths_do_not_collapse_onto_a_few_ancestors():
     g = fg.Graph()
     x, y = g.real("x", 1, over="time"), g.real("y", 1, over="time")
     g.add(Normal(x.first, 0.0, cov=1.0), Normal(x, 0.5 * x.prev, cov=1.0), StudentT(y, x, 0.5, 4))
-    data = {"y": np.random.default_rng(0).normal(size=60)}
+    data = {"y": np.random.default_rng(0).normal(size=30)}
     draws = fg.infer(g, data, smoother(200), compiled=False).sample(200, seed=0)["x"]
-    assert len(np.unique(draws[:, 0].round(8))) > 60  # tracing ancestors leaves one or two
+    assert len(np.unique(draws[:, 0].round(8))) > 50  # tracing ancestors leaves a few

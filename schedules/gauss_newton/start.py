@@ -112,6 +112,10 @@ def completed(plan: TangentPlan, evidence: Evidence, values: np.ndarray) -> np.n
     absent = np.isnan(values) & ~plan.pattern.known_cells & ~layout.discrete.repeat(layout.size)
     point = np.where(absent, 1e-3 * _uneven(layout.cells), values)
     waiting = np.logical_or.reduceat(absent.any(0), layout.start[:-1])
+    read = np.zeros(layout.count, bool)
+    for source in plan.tangents:
+        read[source.sites] = True
+    waiting &= read
     if not waiting.any():
         return point
     evidence = evidence._replace(point=point)

@@ -104,9 +104,8 @@ class GaussianForest:
             s: [c for c in range(starts[s], starts[s + 1]) if unknown[c]] for s in hidden
         }
         reals = [each.reals[:, ~pattern.known[each.reals[0]]] for each in self.sources]
-        # Tuples of integers, unlike lists, are no work for the garbage collector.
-        scopes = [row for each in reals for row in zip(*each.T.tolist(), strict=True)]
-        modes = [tuple(row) for each in self.sources for row in each.modes.tolist()]
+        scopes = [row for each in reals for row in _tuples(each)]
+        modes = [row for each in self.sources for row in _tuples(each.modes)]
         found, self._rank = plan_cliques(
             layout,
             [*scopes, *(reals for reals, _ in together)],
@@ -240,6 +239,11 @@ class GaussianForest:
         cure = COLLAPSE if largest.modes else CURE
         require_tree(self.layout, nbytes, largest.modes or largest.own + largest.shared, cure)
         return nbytes
+
+
+def _tuples(matrix: np.ndarray) -> Iterable[Scope]:
+    """Return a matrix's rows. Tuples of integers, unlike lists, spare the garbage collector."""
+    return zip(*matrix.T.tolist(), strict=True) if matrix.size else [()] * len(matrix)
 
 
 def _lined(array: np.ndarray, placement: Placement) -> np.ndarray:

@@ -22,7 +22,7 @@ def cond(test: Array, usual: Callable[[], Tree], rare: Callable[[], Tree]) -> Tr
     with current.inside(sealed=True) as first:
         like = usual()
         first.results = [node_of(leaf) for leaf in tree.leaves(like)]
-    with current.inside(sealed=True) as second:
+    with current.inside(sealed=True, rare=True) as second:
         second.results = [node_of(leaf) for leaf in tree.leaves(rare(), like)]
     types = [
         (np.broadcast_shapes(a.shape, b.shape), tree.kind(np.result_type(a.kind, b.kind)))
@@ -34,6 +34,15 @@ def cond(test: Array, usual: Callable[[], Tree], rare: Callable[[], Tree]) -> Tr
         current.scopes.pop()
     switch = trace.cast(trace.reshape(test.node, ()), bool)
     return tree.rebuild(like, _close("cond", [switch], (first, second), types))
+
+
+def seldom() -> bool:
+    """Tell whether the code being traced seldom runs, so that short code is worth more than quick.
+
+    The answer must not change a rule's result beyond round-off.
+    """
+    current = RECORDER.get()
+    return current is not None and current.scopes[-1].rare and not current.strict
 
 
 def steady(value: Array, slack: Callable[[], Array] | None = None) -> Array:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from factorgraph.engine.control import loop
+from factorgraph.engine.control import loop, scan, seldom
 from factorgraph.engine.traced import Traced, node_of
 from factorgraph.engine.tree import Array
 
@@ -71,6 +71,8 @@ def cholesky(matrix: Array, floor: Array = None) -> Array:
         return matrix
     if floor is None:
         floor = ROUND_OFF * diagonal(matrix)
+    if 2 < n <= 4 * PANEL and seldom():
+        return np.where(np.arange(m) >= np.arange(n)[:, None], _in_a_loop(matrix, floor), 0.0)
     if n > PANEL:
         return _by_panels(matrix, floor)
     rows = []
@@ -80,6 +82,24 @@ def cholesky(matrix: Array, floor: Array = None) -> Array:
         rows.append(row * np.sqrt(inverse))
         matrix = matrix[..., 1:, :] - row[..., k + 1 : n].mT * (row * inverse)
     return np.where(np.arange(m) >= np.arange(n)[:, None], np.concatenate(rows, -2), 0.0)
+
+
+def _in_a_loop(matrix: Array, floor: Array) -> Array:
+    """`cholesky` on arrays that keep their shape: twice the arithmetic, in a tenth of the code.
+
+    What it leaves below the diagonal means nothing.
+    """
+    n, floor = matrix.shape[-2], Traced(node_of(floor))
+
+    def eliminate(k: Array, rest: Array) -> tuple[Array, Array]:
+        row = rest[..., k, :]
+        pivot = row[..., k]
+        inverse = np.where(pivot > floor[..., k], 1.0 / pivot, 0.0)[..., None]
+        return rest - outer(row[..., :n], row * inverse), row * np.sqrt(inverse)
+
+    lead = np.broadcast_shapes(matrix.shape[:-2], floor.shape[:-1])
+    rows = scan(n, eliminate, np.broadcast_to(matrix, lead + matrix.shape[-2:]))[1]
+    return np.moveaxis(rows, 0, -2)
 
 
 def _by_panels(matrix: Array, floor: Array) -> Array:

@@ -108,7 +108,7 @@ class Recording:
         bounds = [self._slot("start", loop), self._slot("stop", loop)]
         outer = dict(self._held)
         self._fresh.clear()
-        with self._recorder.inside(sealed=False) as scope:
+        with self._recorder.inside(sealed=False, rare=loop.rare) as scope:
             scope.arguments = [TraceNode(scope, "argument")]
             self._loops.append((loop, scope))
             self._steps(loop.body)

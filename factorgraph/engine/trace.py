@@ -32,11 +32,12 @@ class TraceError(TypeError):
 class Scope:
     """A list of operations that run together: the program, a loop's body or a branch.
 
-    Nothing is hoisted out of a `sealed` scope, because it may never run.
+    Nothing is hoisted out of a `sealed` scope, because it may never run. A `rare` one seldom does.
     """
 
     depth: int
     sealed: bool
+    rare: bool = False
     nodes: list["TraceNode"] = field(default_factory=list)
     known: dict[Hashable, "TraceNode"] = field(default_factory=dict)
     #: Values that change with each iteration: the index, then any carried arrays.
@@ -114,9 +115,9 @@ class Recorder:
             raise self.refusal
 
     @contextmanager
-    def inside(self, sealed: bool) -> Iterator[Scope]:
+    def inside(self, sealed: bool, rare: bool = False) -> Iterator[Scope]:
         """Open a nested scope."""
-        self.scopes.append(Scope(len(self.scopes), sealed))
+        self.scopes.append(Scope(len(self.scopes), sealed, rare or self.scopes[-1].rare))
         try:
             yield self.scopes[-1]
         finally:

@@ -73,10 +73,13 @@ def stationary_mean(A: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 @pulled_by(lambda weights, _, B, P: ((weights + weights.mT) @ B @ P, B.mT @ weights @ B))
 def mapped_covariance(B: np.ndarray, P: np.ndarray) -> np.ndarray:
     """``B P B'``, through a root of P, so that it is semidefinite even where its terms cancel."""
-    sd = np.sqrt(abs(P.diagonal(0, -2, -1)))[..., None]
-    unit = sd + (sd == 0)
-    variances, axes = np.linalg.eigh(P / unit / unit.mT)
-    root = B @ (sd * axes * np.sqrt(np.maximum(variances, 0.0))[..., None, :])
+    try:
+        root = B @ np.linalg.cholesky(P)
+    except np.linalg.LinAlgError:
+        sd = np.sqrt(abs(P.diagonal(0, -2, -1)))[..., None]
+        unit = sd + (sd == 0)
+        variances, axes = np.linalg.eigh(P / unit / unit.mT)
+        root = B @ (sd * axes * np.sqrt(np.maximum(variances, 0.0))[..., None, :])
     return root @ root.mT
 
 

@@ -25,6 +25,7 @@ from factorgraph.engine.linalg import diagonal, join, outer
 from factorgraph.engine.tree import Array
 from factorgraph.messages import point_masses
 from factorgraph.messages.gaussian import (
+    PAST,
     Gaussian,
     Moments,
     Root,
@@ -40,6 +41,8 @@ from factorgraph.messages.reflection import Triangle, after_readings, flat_lengt
 WELL_CONDITIONED = 1e-6
 #: It also needs each reading's variance to be under this many times that given the other readings.
 COLLINEAR = 1e4
+#: What is left of a root counts as zero under this share of the noise that one step adds.
+VANISHED = 1e-20
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -129,11 +132,16 @@ def conditioned(
     """As `condition`, and return the matrices too."""
     kept, others = kept or stack([]), others or stack([])
     given = (residual, kept, others, seen, later, past)
+
+    def reflected(few_sources: bool = False) -> Factors:
+        found = _by_reflection(*given, few_sources)
+        return found if rivals else found._replace(root=_without_vanished(found, kept))
+
     if not rivals and _has_few_sources(residual, kept, others, seen):
-        regular, factors = np.False_, _by_reflection(*given, few_sources=True)
+        regular, factors = np.False_, reflected(few_sources=True)
     else:
         regular, quick = _by_cholesky(*given)
-        factors = cond(regular, lambda: quick, lambda: _by_reflection(*given))
+        factors = cond(regular, lambda: quick, reflected)
     miss = -residual.mean if seen is None else np.where(seen, -residual.mean, 0.0)
     innovation = np.vecmat(miss, factors.whitener)
     surprise = np.where(factors.random, innovation, 0.0)
@@ -186,6 +194,20 @@ def _has_few_sources(residual: Gaussian, kept: Gaussian, others: Gaussian, seen:
     arrays = [root for vector in (residual, kept, others) for root in vector.roots.values()]
     single = all(root.ndim == 2 for root in arrays) and np.ndim(seen) <= 1
     return single and 0 < sum(root.shape[-2] for root in kept.roots.values()) <= n + p
+
+
+def _without_vanished(factors: Factors, kept: Gaussian) -> Array:
+    """Return the kept root, with zeros where it is far under the round-off of the mean.
+
+    Exact readings can make it shrink for ever, and it would then never count as settled.
+    """
+    new = [abs(root).sum(-2) for s, root in kept.roots.items() if s != PAST and s not in kept.flat]
+    if PAST not in kept.roots or not new or factors.root.ndim > 2:
+        return factors.root
+    vanished = abs(factors.root) < VANISHED * total(new, None)
+    if factors.flat is not None:
+        vanished = vanished & ~factors.flat.any()
+    return np.where(vanished, 0.0, factors.root)
 
 
 def _by_cholesky(
@@ -253,7 +275,7 @@ def _by_reflection(
     seen: Array,
     later: Any,
     past: int,
-    few_sources: bool = False,
+    few_sources: bool,
 ) -> Factors:
     everything, p, n = stack([residual, kept, others]), residual.size, kept.size
     spare = [np.zeros((1, everything.size))] * (

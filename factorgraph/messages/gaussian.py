@@ -20,6 +20,8 @@ from factorgraph.engine.tree import Array, Record
 
 #: The source of a rule's own noise, until the schedule gives it a name.
 OWN = "own"
+#: The source behind the message that arrives from the step before.
+PAST = "past"
 #: An entry that cancels to this share of the terms that made it is round-off, and counts as zero.
 CANCELLED = 1e-13
 #: An entry of a flat direction that cancels to this share of its terms may yet be round-off.

@@ -56,12 +56,11 @@ def objects(builder: "Builder") -> list[bytes]:
                 defined |= names
         groups = [*_groups({name: x for name, x in wanted.items() if name not in defined})]
         modules = [(builder.module(group), wanted[group[0]].section) for group in groups]
-        # Addresses come out hoisted already, and this pass would take a third of the time.
-        llvm.set_option("", "--disable-lsr=true")
+        _skip_passes(True)
         try:
             main, *made = _side_by_side([(builder.main_module(), True), *modules])
         finally:
-            llvm.set_option("", "--disable-lsr=false")
+            _skip_passes(False)
         _RECENT.extend(zip(map(set, groups), made, strict=True))
         return [main, *reused, *made]
 
@@ -76,6 +75,15 @@ def linked(codes: Sequence[bytes]) -> Callable[..., None]:
         function: Any = _SIGNATURE(engine.get_function_address("kernel"))
         function.engine = engine
         return function
+
+
+def _skip_passes(skip: bool) -> None:
+    """Turn off or on two passes that take nearly half of LLVM's time, and gain nothing here.
+
+    Addresses come out hoisted already, and processors reorder instructions themselves.
+    """
+    for name in ("lsr", "post-ra"):
+        llvm.set_option("", f"--disable-{name}={str(skip).lower()}")
 
 
 def _target() -> Any:

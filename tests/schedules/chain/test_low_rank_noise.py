@@ -67,6 +67,21 @@ def test_compiled_exact_readings_with_gaps(sparse):
     holds(*innovations_model(rng, 13, 1, sparse), readings(rng, 50, 1), compiled=True)
 
 
+@pytest.mark.parametrize("fitted", [False, True])
+def test_a_root_that_shrinks_for_ever_comes_to_rest_and_rises_again_in_a_gap(fitted):
+    A, Q, C = np.array([[1.2, -0.5], [1.0, 0.0]]), np.diag([1.0, 0.0]), np.array([[1.0, 0.1]])
+    y = np.random.default_rng(6).normal(size=(60, 1))
+    y[40:43] = np.nan
+    g = drawn(A, fg.Parameter("Q", Q) if fitted else Q, C)
+    filtered = fg.infer(g, {"y": y}, fg.schedules.Filter(), compiled=False)["x"].cov.values
+    assert filtered[5].all()
+    assert not filtered[30:40].any()
+    post, (mean, cov, evidence) = fg.infer(g, {"y": y}, compiled=False), dense(A, Q, C, y)
+    assert_allclose(post["x"].mean, mean, atol=1e-10)
+    assert_allclose(post["x"].cov, np.einsum("titj->tij", cov), atol=1e-10)
+    assert_allclose(post.log_evidence, evidence, rtol=1e-12)
+
+
 def test_equal_entries_do_not_part_the_two_passes():
     A, C = 0.5 * np.eye(4), np.full((1, 4), 0.1)
     holds(A, np.full((4, 4), 0.09), C, readings(np.random.default_rng(2), 9, 1), compiled=False)

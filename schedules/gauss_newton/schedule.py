@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
+from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError
 from factorgraph.options import require_count
+from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.gauss_newton.binding import ModeSearch
@@ -73,6 +75,11 @@ class GaussNewton(Schedule):
         """Return the same search: its posterior plans a tree for each joint belief."""
         return self.bind(problem)
 
+    def bind_best(self, problem: Problem) -> Binding[Explanation]:
+        """Return the search for the most probable values, where all the unknowns are real."""
+        search = ModeSearch.of(problem, self.guess or {}, int(self.iterations), self.tol)
+        return super().bind_best(problem) if search.plan.hidden else _ModeAlone(search)
+
     def sample(self, problem: Problem, n: int | None, seed: Any) -> "dict[str, xr.DataArray]":
         """Draw from Laplace's approximation."""
         return self.infer(problem).sample(n, seed)
@@ -83,9 +90,37 @@ class GaussNewton(Schedule):
 
         return MovingHorizon(self)
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _equal(vars(self), vars(other))
+
+    def __hash__(self) -> int:
+        return hash((self.iterations, self.tol, frozenset(self.guess or ())))
+
     def __repr__(self) -> str:
         guess = f"guess for {', '.join(map(str, self.guess))}, " if self.guess else ""
         return f"GaussNewton({guess}iterations={self.iterations}, tol={self.tol:g})"
+
+
+class _ModeAlone(Binding[Explanation]):
+    def __init__(self, search: ModeSearch) -> None:
+        self._search, self.runner = search, search.runner
+
+    def load(self, problem: Problem) -> Workspace:
+        return self._search.load(problem)
+
+    def result(self, problem: Problem, workspace: Workspace) -> Explanation:
+        found = self._search.result(problem, workspace)
+        weight = np.asarray(found.log_evidence)
+        return Explanation(problem, {}, weight, found.exact, lambda _: found, found.converged)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if hasattr(one, "equals") or hasattr(other, "equals"):
+        return type(one) is type(other) and bool(one.equals(other))
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_equal(one[k], other[k]) for k in one)
+    a, b = np.asarray(one), np.asarray(other)
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
 
 
 def _private(value: Any) -> Any:

@@ -106,11 +106,12 @@ def completed(plan: TangentPlan, evidence: Evidence, values: np.ndarray) -> np.n
 
     Sites are placed in waves, each by the factors whose other sites have been. In a pose graph that
     is dead reckoning. A site that one factor settles goes before one that needs several, and a
-    wave that has nowhere to start does so from the tightest priors.
+    wave that has nowhere to start does so from the tightest priors. Values start near one, since
+    products, logarithms and lengths have no useful tangent at zero.
     """
     layout = plan.layout
     absent = np.isnan(values) & ~plan.pattern.known_cells & ~layout.discrete.repeat(layout.size)
-    point = np.where(absent, 1e-3 * _uneven(layout.cells), values)
+    point = np.where(absent, _uneven(layout.cells), values)
     waiting = np.logical_or.reduceat(absent.any(0), layout.start[:-1])
     read = np.zeros(layout.count, bool)
     for source in plan.tangents:

@@ -207,6 +207,18 @@ def test_steps_that_overshoot_or_leave_the_domain_are_shortened(function, guess,
     assert_allclose(post["x"].mean, mode, rtol=1e-6, atol=1e-7)
 
 
+def test_a_curve_is_fitted_without_a_prior_or_a_guess():
+    def decay(p, t):
+        return p[0] * np.exp(-p[1] * t) + p[2]
+
+    g, t = fg.Graph(), np.linspace(0, 5, 12)
+    y, p = g.real("y", 1, over="case"), g.real("p", 3)
+    g.add(Nonlinear(y, decay, p, g.input("t", 1, over="case"), cov=0.01))
+    readings = decay([3, 0.7, 1], t) + 0.1 * np.sin(9 * t)
+    right = solved(lambda p: (decay(p, t) - readings) / 0.1, [3, 0.7, 1])[0]
+    assert_allclose(fg.most_probable(g, {"t": t, "y": readings})["p"], right, rtol=1e-6)
+
+
 def test_a_function_that_is_undefined_at_the_start_asks_for_a_guess():
     g = fg.Graph()
     g.add(Nonlinear(g.real("y", 1), np.log, g.real("x", 1), cov=1.0))

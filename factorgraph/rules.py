@@ -211,6 +211,8 @@ class Flags:
     positive: str | None = None
     #: Whether the child's data must be whole numbers, and none negative.
     counts: bool = False
+    #: Whether a reading far from the belief is taken for an outlier. Its `argument` is a residual.
+    heavy_tailed: bool = False
     #: For counts: the port that they cannot exceed.
     most: str | None = None
     #: Whether its rules take NaN in a known port, and then act as if the factor were not there.

@@ -70,7 +70,7 @@ class StudentT(Independent):
     Any array here may be a `Parameter`, vary with time, or be picked by `fg.select`.
     """
 
-    additive = True
+    additive = heavy_tailed = True
     mean_port = "mean"
     port_axes: ClassVar = dict.fromkeys(["mean", "scale", "dof"], ("out",))
 

@@ -76,11 +76,17 @@ class GaussianSite(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """What later readings say about an output: a log likelihood's derivatives `at` some value."""
+    """What later readings say about an output: a log likelihood's derivatives `at` some value.
+
+    That is the smoothed mean, and `spread` the variance. While `matching` is zero, terms with heavy
+    tails are only given weights by those two.
+    """
 
     at: Array
+    spread: Array
     slope: Array
     precision: Array
+    matching: Array = 1.0
 
 
 def marginals(vector: Gaussian | Array) -> tuple[Array, Array]:
@@ -104,6 +110,8 @@ def one_at_a_time(
     seen: Array,
     sites: GaussianSite | None = None,
     ahead: Ahead | None = None,
+    first: Array = None,
+    sweeps: int = MOST_SWEEPS,
 ) -> Reweighted:
     """Multiply a belief by a term for each of some outputs, by expectation propagation.
 
@@ -118,8 +126,9 @@ def one_at_a_time(
     sites
         Gaussians (..., p) that the belief includes already in place of the terms.
     ahead
-        (..., p). Moments are matched under this as well, and it is then divided out again. Unless
-        it is zero, the mass that comes back means nothing.
+        (..., p). Moments are matched under this as well, and it is then divided out again.
+    first, sweeps
+        (..., p): which outputs the first sweep takes, if not all. And the most sweeps.
     """
     p, sizes = outputs.size, [root.shape[-2] for root in outputs.roots.values()]
     R, E = (linalg.join([*x.values()], -2, 2) for x in (outputs.roots, outputs.extent.roots))
@@ -134,30 +143,31 @@ def one_at_a_time(
     def by_output(x: Array) -> Array:
         return np.moveaxis(np.broadcast_to(x, (*lead, p)), -1, 0)
 
-    each = tree.apply(by_output, (outputs.mean, numbers, seen, ahead))
+    each = tree.apply(by_output, (outputs.mean, numbers, seen, ahead, first))
     columns = np.moveaxis(R, -1, 0), np.moveaxis(E, -1, 0)
 
-    def sweep(_: Array, state: tuple[Tree, ...]) -> tuple[Tree, ...]:
+    def sweep(number: Array, state: tuple[Tree, ...]) -> tuple[Tree, ...]:
         def step(i: Array, carry: Tree) -> tuple[Tree, GaussianSite]:
-            (column, extent), (offset, own, read, later), site = tree.apply(
+            (column, extent), (offset, own, read, later, early), site = tree.apply(
                 lambda x: entry(x, i), (columns, each, state[1])
             )
+            read = read if early is None else read & (early | (number > 0))
             found, site, change = _update(
                 carry[0], match, column, extent, offset, own, read, later, site
             )
             return (found, np.maximum(carry[1], change.max())), site
 
         (found, change), new = scan(p, step, (state[0], np.zeros(())))
-        return found, new, change
+        return found, new, np.where(number == 0, 1.0, change)
 
     belief = Root(np.zeros((*lead, k)), np.broadcast_to(np.eye(k), (*lead, k, k)))
     if flat is not None:
         belief = belief._replace(flat=np.broadcast_to(flat, (*lead, k)))
     start = Reweighted(np.zeros(lead), belief, np.zeros(lead, int))
     state = start, tree.apply(by_output, sites or GaussianSite(0.0, 0.0, 0.0, 0.0)), np.zeros(())
-    if p == 1:
+    if p == 1 or sweeps == 1:
         return sweep(0, state)[0]
-    return loop(MOST_SWEEPS, sweep, state, until=lambda state: state[2] < SETTLED)[0]
+    return loop(sweeps, sweep, state, until=lambda state: state[2] < SETTLED)[0]
 
 
 def _update(
@@ -188,7 +198,7 @@ def _update(
     if ahead is not None:
         used = used | (seen & (abs(share) <= ALONE) & (ahead.precision * variance > FAINT))
         share = np.where(abs(share) <= ALONE, FAINT, share)
-        ahead = tree.apply(lambda x: np.where(used, x, 0.0), ahead)
+        ahead = Ahead(*(np.where(used, x, 0.0) for x in ahead[:-1]), ahead.matching)
     share, pull = np.where(used, share, 1.0), site.precision * gap - site.slope
     wide = np.where(used, variance / share, 1e-200)
     log_mass, moved, left = match(

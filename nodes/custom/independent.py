@@ -14,7 +14,7 @@ from factorgraph.learning import Design, Surrogate, second_moment
 from factorgraph.messages import sources
 from factorgraph.messages.gaussian import OWN, Gaussian, stack
 from factorgraph.messages.sources import Ahead, Reweighted, marginals
-from factorgraph.nodes.custom import scalar
+from factorgraph.nodes.custom import outliers, scalar
 from factorgraph.rules import Required
 
 
@@ -138,7 +138,10 @@ class Independent(Factor):
     ) -> tuple[Gaussian, Reweighted]:
         """The terms' argument, and the belief about its sources times each term in turn."""
         x, likelihood, constant, seen = self._terms_by_output(members, ports)
-        found = sources.one_at_a_time(x, scalar.match, likelihood, seen, ahead=ahead)
+        match, first = outliers.match if self.heavy_tailed else scalar.match, None
+        if self.heavy_tailed and x.size > 1:
+            first = outliers.inliers(x, likelihood, seen, ahead)
+        found = sources.one_at_a_time(x, match, likelihood, seen, ahead=ahead, first=first)
         return x, found._replace(log_mass=found.log_mass + np.where(seen, constant, 0.0).sum(-1))
 
     def tilted(self, **ports: Any) -> tuple[Array, Array, Array]:

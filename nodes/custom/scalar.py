@@ -53,7 +53,10 @@ class ScalarLikelihood(Protocol):
 def match(
     likelihood: ScalarLikelihood, mean: Array, variance: Array, flat: Array, ahead: Ahead | None
 ) -> tuple[Array, Array, Array]:
-    """As `tilted`. With what lies `ahead`, match moments under that too, and divide it out."""
+    """As `tilted`. With what lies `ahead`, match moments under that too, and divide it out.
+
+    The mass is then that of a Gaussian which has the likelihood's own mass under both.
+    """
     if ahead is None:
         return tilted(likelihood, mean, variance, flat)
     own = np.where(flat, 0.0, 1 / variance)
@@ -61,11 +64,15 @@ def match(
     slope, precision = (np.where(helps, x, 0.0) for x in (ahead.slope, ahead.precision))
     both = np.where(helps, 1 / (own + precision), variance)
     slope = slope - precision * (mean - ahead.at)
-    log_mass, moved, left = tilted(likelihood, mean + slope * both, both, flat & ~helps)
-    moved = moved + slope * both
+    log_mass, step, left = tilted(likelihood, mean + slope * both, both, flat & ~helps)
+    moved = step + slope * both
     least = RETAINED * (own + likelihood.slopes(mean + moved)[1])
     left = 1 / np.maximum(1 / left - precision, np.where(precision == 0, 0.0, least))
-    return log_mass, moved - (slope - precision * moved) * left, left
+    back = (slope - precision * moved) * left
+    # Each of the four beliefs, before and after, with and without what is ahead, at the new mean.
+    squares = step * step / both - own * moved * moved + back * back / left
+    volumes = both / np.where(flat, 0.5 / np.pi, variance) * (1 + precision * left)
+    return log_mass + np.where(helps, 0.5 * (squares + np.log(volumes)), 0.0), moved - back, left
 
 
 def tilted(

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine.program import Edge, Send
+from factorgraph.engine.program import Edge
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import wire
 from factorgraph.engine.workspace import Workspace
@@ -27,6 +27,7 @@ from factorgraph.schedules.base import Rerun
 from factorgraph.schedules.chain import backward
 from factorgraph.schedules.chain.binding import ChainBinding
 from factorgraph.schedules.chain.ending import Ending
+from factorgraph.schedules.chain.forward import ForwardWork
 from factorgraph.schedules.chain.lines import KeptLines
 from factorgraph.schedules.chain.work import part
 from factorgraph.schedules.collapse import Collapse
@@ -111,25 +112,14 @@ class BeliefBinding(ChainBinding):
             self.losses = Edge(
                 "losses", Loss(Spec(), Spec()), self.arrangement.dims(True), fill=0.0
             )
-        self.refinement = None
-        if smoother and any(factor.has.reweighted for factor in problem.template.factors):
-            from factorgraph.schedules.chain.refinement import Refinement
-
-            self.refinement = Refinement(self) or None
-        steps = self.sweep(functools.partial(self._forward, answering=not smoother))
-        if smoother and self.refinement:
-            steps.append(self.refinement.passes(smoother))
+        steps = self.forward_passes(
+            functools.partial(self._forward, answering=not smoother), smoother
+        )
         self.ending = Ending(self) if grounding.along == TIME and not drawing else None
         steps += self.ending.steps if self.ending else []
         if smoother:
             steps += self.smoothing(smoother)
         self.assemble(steps, threaded=True)
-
-    def load(self, problem: Problem) -> Workspace:
-        """Return a workspace that holds a problem's data and numbers."""
-        if self.refinement is not None:
-            problem = replace(problem, axes=self.refinement.among(problem.axes))
-        return super().load(problem)
 
     def result(self, problem: Problem, workspace: Workspace) -> "ChainPosterior":
         """Return the posterior."""
@@ -145,7 +135,7 @@ class BeliefBinding(ChainBinding):
             return None
         return belief_so_far(self, cursor, variable, position, rerun)
 
-    def _forward(self, phase: Slice, answering: bool) -> list[Send]:
+    def _forward(self, phase: Slice, answering: bool) -> ForwardWork:
         work = self.forward(phase, answering)
         if self.losses and work.collapsed:
             work.sends.append(
@@ -157,7 +147,7 @@ class BeliefBinding(ChainBinding):
                     bookkeeping=True,
                 )
             )
-        return work.sends + (self.refinement.records(work) if self.refinement else [])
+        return work
 
     def _noise(self, owner: Hashable, size: int) -> Edge:
         edge = Edge(f"noise of {owner}", Spec((size,)), self.arrangement.dims(True))
@@ -180,6 +170,8 @@ class ChainPosterior(StepwisePosterior):
         found = {name: each.belief(problem, workspace) for name, each in binding.answers.items()}
         super().__init__(problem, binding.exact, found, (*binding.grounding.batch, along), evidence)
         self._how, self._improper = binding.how, binding.improper(problem, workspace)
+        if binding.refinement:
+            self.converged = binding.refinement.converged(workspace)
         self._last = binding.ending.read(problem, workspace) if binding.ending else None
         self._flat = [name for name, x in found.items() if x.improper] if binding.flat else []
         for name, belief in found.items():

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -38,6 +38,9 @@ from factorgraph.schedules.collapse import Collapse
 from factorgraph.template import Template
 from factorgraph.variables import Variable
 
+if TYPE_CHECKING:
+    from factorgraph.schedules.chain.refinement import Refinement
+
 
 class RoundOffError(ImproperError):
     """A reading sees a flat direction too faintly for a pass that goes step by step."""
@@ -46,8 +49,13 @@ class RoundOffError(ImproperError):
 class ChainBinding(Binding):
     """What every pass along a chain starts from. Subclasses call `plan`, then `assemble`."""
 
+    #: The further passes of a smoother over counts or heavy tails, if any.
+    refinement: "Refinement | None" = None
+
     def __init__(self, problem: Problem, timeline: Timeline, in_step: bool = True) -> None:
         self.timeline = timeline
+        #: The sizes of the program's own dimensions.
+        self.sizes: dict[str, int] = {}
         self.grounding = grounding = Grounding(problem, timeline.shape, timeline.length)
         self.port_inputs = PortInputs(grounding)
         self.shared = grounding.batch if in_step and _shares_covariances(grounding) else ()
@@ -98,6 +106,18 @@ class ChainBinding(Binding):
             backward.filtered(work)
         return work
 
+    def forward_passes(
+        self, work: Callable[[Slice], ForwardWork], smoother: backward.Smoother | None
+    ) -> list[Step]:
+        """Return the forward pass, and any further ones by which a smoother refines it."""
+        if smoother and any(factor.has.reweighted for factor in self.grounding.template.factors):
+            from factorgraph.schedules.chain.refinement import Refinement
+
+            self.refinement = Refinement(self) or None
+        if smoother and self.refinement:
+            return self.refinement.passes(work, smoother)
+        return self.sweep(lambda phase: work(phase).sends)
+
     def sweep(self, sends: Callable[[Slice], Sequence[Send]], reverse: bool = False) -> list[Step]:
         """Return a loop for each phase, in order of time or against it."""
         bodies = [(phase, needed(sends(phase))) for phase in self.phases[:: -1 if reverse else 1]]
@@ -132,9 +152,8 @@ class ChainBinding(Binding):
 
     def load(self, problem: Problem) -> Workspace:
         """Return a workspace that holds a problem's data and numbers."""
-        return self.runner.workspace(
-            {self.grounding.along: 1, **problem.axes.sizes}, self.port_inputs.load(problem)
-        )
+        sizes = {self.grounding.along: 1, **self.sizes, **problem.axes.sizes}
+        return self.runner.workspace(sizes, self.port_inputs.load(problem))
 
     def step_evidence(self, problem: Problem, workspace: Workspace) -> tuple[Array, Array]:
         """Return the log evidence by (batch, step) and in total, or raise if there is none."""

@@ -3,89 +3,135 @@
 A filter fits each count's Gaussian under the belief so far, which may be vague. Going back gives
 what the later readings say about the count's rate: its smoothed belief over its filtered one. The
 next forward pass fits the Gaussian under both. That is expectation propagation along the chain.
+
+Readings with heavy tails are first given weights, as in reweighted least squares, because moments
+that are matched around an outlier stay there.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from factorgraph.engine.linalg import spans
-from factorgraph.engine.program import Edge, Scan, Send, Step
+from factorgraph.engine.program import Edge, Repeat, Send, Step
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import Derived, wire
-from factorgraph.families import Arrays
-from factorgraph.indexes.axes import Axes
+from factorgraph.engine.workspace import Workspace
+from factorgraph.errors import warn_unconverged
+from factorgraph.families import Arrays, scalar
 from factorgraph.labels import Axis
 from factorgraph.layout.sliced.grounding import Instance
-from factorgraph.layout.sliced.messages import Joint
-from factorgraph.layout.sliced.slices import Query, Slice
+from factorgraph.layout.sliced.messages import Joint, shape
+from factorgraph.layout.sliced.slices import COMPONENT, Query, Slice
 from factorgraph.learning.statistics import rooted
+from factorgraph.messages.discrete import Axes
 from factorgraph.messages.sources import FAINT, Ahead, marginals
 from factorgraph.schedules.chain import backward, plates
 from factorgraph.schedules.chain.binding import ChainBinding
 from factorgraph.schedules.chain.forward import ForwardWork
 
-#: The dimension of the further passes, and their number.
-REFINEMENT, PASSES = "pass of refinement", 3
+#: The dimension of the further passes, and their greatest number.
+REFINEMENT, MOST_PASSES = "pass of refinement", 60
+#: Weights, and then moments, have settled once no belief moves by so many standard deviations.
+WEIGHTS_SETTLED, SETTLED = 0.3, 0.01
+#: The most passes that find weights, and the number that match moments before damping sets in.
+MOST_WEIGHTINGS, UNDAMPED = 20, 3
 
-Members = tuple[Instance, ...]
+#: Instances whose moments are matched together, and the modes of their clique.
+Matched = tuple[tuple[Instance, ...], Axes]
+
+
+class Progress(NamedTuple):
+    """The number of `passes` so far, and how many of them have `matched` moments."""
+
+    passes: Array
+    matched: Array
 
 
 class Refinement:
     """The edges and passes for a planned chain's factors that have a `reweighted` rule.
 
-    Those that meet modes are left as the filter has them. The evidence stays the filter's too.
+    Each forward pass replaces the evidence, which ends as that of expectation propagation.
     """
 
     def __init__(self, binding: ChainBinding) -> None:
-        self._binding, self._filtered = binding, dict[Members, Edge]()
-        self._members = {phase.steps: _members(phase) for phase in binding.phases}
-        self._ahead, dims = binding.context.ahead, binding.arrangement.dims(True)
-        for members in dict.fromkeys(x for each in self._members.values() for x in each):
-            factor = members[0].factor
-            n = len(members) * factor.ports[factor.child or ""].size
-            view = Arrays(functools.partial(self._parts, Axis("argument", range(n))))
-            like: Any = Ahead(*[Spec((n,))] * 3)
-            self._ahead[members] = Edge(f"ahead of {members[0]}", like, dims, fill=0.0, view=view)
-            name, like = f"filtered {members[0]}", {"mean": Spec((n,)), "var": Spec((n,))}
-            self._filtered[members] = Edge(name, like, dims, view=view)
+        self._binding, self._edges = binding, dict[Matched, tuple[Edge, Edge]]()
+        moves = {
+            phase.steps: _moves(phase, binding.context.collapse.early) for phase in binding.phases
+        }
+        self._matched = {steps: [*each] for steps, each in moves.items()}
+        kinds = {key: kind for each in moves.values() for key, kind in each.items()}
+        heavy = {k for k, kind in kinds.items() if kind == "tilt" and k[0][0].factor.heavy_tailed}
+        self._weighs, own = bool(heavy), binding.arrangement.dims(False)
+        like: Any = Progress(Spec(), Spec())
+        view = Arrays(
+            lambda x: {k: binding.context.store.labels.array(v, ()) for k, v in x._asdict().items()}
+        )
+        self._progress = Edge("progress", like, own, fill=0.0, view=view)
+        self._change = Edge("largest change", Spec(), own, fill=0.0, view=scalar("change"))
+        self._settled = Edge("settled", Spec((), bool), own, view=scalar("settled", np.asarray))
+        binding.sizes[REFINEMENT], dims = MOST_PASSES, binding.arrangement.dims(True)
+        for key in kinds:
+            (first, *others), modes = key
+            n = (1 + len(others)) * first.factor.ports[first.factor.child or ""].size
+            view = Arrays(functools.partial(self._parts, modes, Axis("argument", range(n))))
+            like = dict.fromkeys(Ahead._fields[:-1], Spec((*shape(modes), n)))
+            ahead = Edge(f"ahead of {first}", like, dims, fill=0.0, view=view)
+            like = dict.fromkeys(["mean", "var"], like["at"])
+            self._edges[key] = ahead, Edge(f"filtered {first}", like, dims, view=view)
+            matching = Derived(lambda x: x.matched, self._progress) if key in heavy else 1.0
+            binding.context.ahead[key] = Derived(
+                lambda x, m: Ahead(**x, matching=m), ahead, matching
+            )
 
     def __bool__(self) -> bool:
-        return bool(self._filtered)
+        return bool(self._edges)
 
-    def among(self, axes: Axes) -> Axes:
-        """Return a problem's axes with that of the passes."""
-        return axes.replaced(REFINEMENT, PASSES)
-
-    def records(self, work: ForwardWork) -> list[Send]:
-        """Return the sends that keep a forward pass's belief about each factor's argument."""
-        return [
-            wire("record", _moments, [work.tilts[each]], self._filtered[each], bookkeeping=True)
-            for each in self._members[work.phase.steps]
-        ]
-
-    def passes(self, smoother: backward.Smoother) -> Step:
-        """Return the loop that goes back and then forward again."""
+    def passes(
+        self, first: Callable[[Slice], ForwardWork], smoother: backward.Smoother
+    ) -> list[Step]:
+        """Return the `first` forward pass, and the loop that goes back and then forward again."""
         binding, context = self._binding, replace(self._binding.context, draws=None)
-        evidence = replace(binding.evidence, name="log mass")
+
+        def recorded(work: ForwardWork) -> list[Send]:
+            records = [
+                wire("record", _moments, [work.tilts[x[0]]], self._edges[x][1], bookkeeping=True)
+                for x in self._matched[work.phase.steps]
+            ]
+            return work.sends + records
 
         def back(phase: Slice) -> list[Send]:
-            queries = tuple(self._query(phase, each) for each in self._members[phase.steps])
+            queries = tuple(self._query(phase, each) for each in self._matched[phase.steps])
             return backward.smoothed(context, replace(phase, queries=queries), smoother)
 
         def forth(phase: Slice) -> list[Send]:
             work = ForwardWork(context, phase)
-            work.finish(evidence.at())
-            return [*work.sends, *self.records(work)]
+            work.finish(binding.evidence.at())
+            return recorded(work)
 
-        last = binding.phases[-1]
+        last, state = binding.phases[-1], (self._progress, self._change)
         crosses = last.after.discretes or last.after.reals
         turn = [binding.at_end(backward.start(context, last))] if crosses else []
-        return Scan(REFINEMENT, [*turn, *binding.sweep(back, reverse=True), *binding.sweep(forth)])
+        rule = functools.partial(_judge, self._weighs)
+        judge = wire("check", rule, state, (*state, self._settled), bookkeeping=True)
+        body = [*turn, *binding.sweep(back, reverse=True), judge, *binding.sweep(forth)]
+        start = binding.sweep(lambda phase: recorded(first(phase)))
+        return [*start, Repeat(REFINEMENT, body, until=self._settled)]
 
-    def _query(self, phase: Slice, members: Members) -> Query:
+    def converged(self, workspace: Workspace) -> bool:
+        """Tell whether a finished run has settled, and warn if not."""
+        if not (settled := bool(workspace[self._settled].all())):
+            warn_unconverged(
+                "ForwardBackward",
+                "The beliefs may have two humps. schedules.Particles(smooth=True) can hold both.",
+            )
+        return settled
+
+    def _query(self, phase: Slice, key: Matched) -> Query:
+        (members, modes), (ahead, filtered) = key, self._edges[key]
         first, port_inputs = members[0], self._binding.port_inputs
         places = spans({slot: slot.size for slot in first.reals})
 
@@ -93,30 +139,30 @@ class Refinement:
             whole = Derived(_rooted, belief)
             vectors = {slot: Derived(lambda x, at=at: x[at], whole) for slot, at in places.items()}
             if len(members) > 1:
-                ports = port_inputs.stacked(members, (), vectors) | {"members": len(members)}
+                ports = port_inputs.stacked(members, modes, vectors) | {"members": len(members)}
             else:
-                ports = port_inputs.ports(first, (), vectors)
+                ports = port_inputs.ports(first, modes, vectors)
             rule = functools.partial(_ahead, first.factor.rules.argument)
-            args = [ports, self._filtered[members]]
-            return [wire("look ahead", rule, args, self._ahead[members], source=first.factor)]
+            weights = Derived(lambda joint: joint.weights and joint.weights.values, belief)
+            args = [ports, weights, filtered, ahead, self._progress, self._change]
+            return [wire("look ahead", rule, args, (ahead, self._change), source=first.factor)]
 
-        return Query(str(first), first.reals, (), phase.steps, look_ahead)
+        return Query(str(first), first.reals, modes, phase.steps, look_ahead)
 
-    def _parts(self, along: Axis, message: Any) -> dict[str, Any]:
-        named = message if isinstance(message, dict) else message._asdict()
+    def _parts(self, modes: Axes, along: Axis, message: dict[str, Array]) -> dict[str, Any]:
         labels = self._binding.context.store.labels
-        return {name: labels.array(array, (), along) for name, array in named.items()}
+        return {name: labels.array(array, modes, along) for name, array in message.items()}
 
 
-def _members(phase: Slice) -> list[Members]:
-    """Return the instances, alone or in plates, whose moments are matched without modes."""
-    return [
-        plates.members(subject)
+def _moves(phase: Slice, early: bool) -> dict[Matched, str]:
+    """Return the kind of each move that matches moments, unless its modes change their meaning."""
+    return {
+        (plates.members(subject), clique.modes): kind
         for clique in phase.cliques
-        if not clique.modes
+        if not any(early or mode.name == COMPONENT for mode in clique.modes)
         for kind, subject in plates.moves(clique, phase.after.reals if clique.carried else ())
         if kind in ("tilt", "correct") and subject.factor.has.reweighted
-    ]
+    }
 
 
 def _moments(tilt: Any) -> dict[str, Array]:
@@ -128,10 +174,36 @@ def _rooted(joint: Joint) -> Any:
     return rooted(joint.moments.mean, joint.moments.cov)
 
 
-def _ahead(argument: Any, ports: dict[str, Any], filtered: dict[str, Array]) -> Ahead:
-    """Divide the smoothed belief about an argument by the filtered one, unless that is certain."""
+def _ahead(
+    argument: Any,
+    ports: dict[str, Any],
+    weights: Array,
+    filtered: dict[str, Array],
+    old: dict[str, Array],
+    progress: Progress,
+    largest: Array,
+) -> tuple[dict[str, Array], Array]:
+    """Divide the smoothed belief about an argument by the filtered one, unless that is certain.
+
+    Also return the largest change so far in a smoothed belief.
+    """
     (mean, var), before = marginals(argument(**ports)), filtered["var"]
     unsure = (before > 1e-18 * mean * mean + 1e-190) & (var > 0)
     slope, precision = (mean - filtered["mean"]) / before, 1 / var - 1 / before
     precision = np.where(abs(precision) * var > FAINT, precision, 0.0)  # or it may be round-off
-    return Ahead(*(np.where(unsure, x, 0.0) for x in (mean, slope, precision)))
+    step, kept = mean - old["at"], 1 - 1 / np.sqrt(np.maximum(progress.matched - UNDAMPED, 1.0))
+    slope = slope + kept * (old["slope"] - old["precision"] * step - slope)
+    precision = precision + kept * (old["precision"] - precision)
+    change = np.maximum(abs(step) / np.sqrt(var), abs(np.sqrt(old["spread"] / var) - 1))
+    change = np.where(unsure, change * (1.0 if weights is None else weights[..., None]), 0.0)
+    slope, precision = (np.where(unsure, x, 0.0) for x in (slope, precision))
+    new = {"at": mean, "spread": var, "slope": slope, "precision": precision}
+    return new, np.maximum(largest, change.max())
+
+
+def _judge(weighs: bool, progress: Progress, change: Array) -> tuple[Progress, Array, Array]:
+    """Count a pass, start measuring anew, and tell whether the beliefs have settled."""
+    passes, matched = progress
+    weighed = (matched > 0) | (change < WEIGHTS_SETTLED) | (passes >= MOST_WEIGHTINGS)
+    after = Progress(passes + 1, matched + (weighed | (not weighs)))
+    return after, np.zeros(()), (matched > 0) & ~(change >= SETTLED)

@@ -56,7 +56,7 @@ class Context:
     draws: Callable[[int], Edge] | None = None
     lines: KeptLines | None = None
     groups: dict[range, Edge] = field(default_factory=dict)
-    ahead: dict[tuple[Instance, ...], Edge] = field(default_factory=dict)
+    ahead: dict[tuple[tuple[Instance, ...], Axes], Derived] = field(default_factory=dict)
 
 
 class SliceTable(NamedTuple):
@@ -348,7 +348,7 @@ class SliceWork(Sender):
             ports = port_inputs.stacked(subject.members, modes, vectors)
         else:
             ports = port_inputs.ports(subject, modes, vectors)
-        ports["ahead"] = None if modes else self.context.ahead.get(plates.members(subject))
+        ports["ahead"] = self.context.ahead.get((plates.members(subject), modes))
         rule = functools.partial(rules.reweigh, own, (kind, subject))
         view = TiltFamily(self.labels, modes, subject)
         edge = self.send(str(subject), "match moments", rule, [ports, vectors], view, factor)

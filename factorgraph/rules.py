@@ -80,6 +80,12 @@ class InferenceRules(Protocol):
         far from the peak, and its own curvature. All are zero for a term without a reading.
         """
 
+    def stand_in(self, cavity: "Ahead", **ports: "Gaussian | Array") -> tuple[Array, Array, Array]:
+        """Return the log mass, mean and variance of a Gaussian for each term of the `argument`.
+
+        It has the term's moments under the `cavity`. Without a reading its variance is infinite.
+        """
+
     def outgoing(
         self, incoming: Array, combine: Callable[[Array, Array], Array], **coefficients: Array
     ) -> Array:
@@ -157,6 +163,7 @@ class Capabilities(NamedTuple):
     argument: bool = False
     corrected: bool = False
     second_order: bool = False
+    stand_in: bool = False
     outgoing: bool = False
     draw: bool = False
     tangent: bool = False

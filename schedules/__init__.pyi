@@ -12,6 +12,7 @@ from .debugging import CostlyCollapse as CostlyCollapse
 from .debugging import Improper as Improper
 from .debugging import RisingFreeEnergy as RisingFreeEnergy
 from .debugging import Surprising as Surprising
+from .gauss_newton.propagation import JointPropagation as JointPropagation
 from .gauss_newton.schedule import GaussNewton as GaussNewton
 from .junction.schedule import JunctionTree as JunctionTree
 from .loopy.schedules import ExpectationPropagation as ExpectationPropagation

@@ -51,8 +51,6 @@ NARROW_FIT = 40
 #: A chain's compile time grows with its hidden real slots. Beyond these, over time and over a
 #: plate, a tree gives the first answer far sooner.
 MANY_SLOTS, SEVERAL_SLOTS = 24, 8
-#: Up to this many hidden real slots, the effects of groups on counts share one belief.
-FEW_EFFECTS = 16
 #: A step that a factor is pinned to adds loops, which take as long to compile as this many slots.
 SLOTS_PER_PIN = 3
 #: A chain whose message has more states than two to this power may lose to a tree.
@@ -305,16 +303,28 @@ def _approximation(problem: Problem) -> Schedule:
 
     One pass wins where only functions need approximating, and propagation would lose what one joint
     belief keeps: an unknown angle, or the correlation around a loop through a function's value. It
-    also wins where counts tie the effects of a few groups to each other, or to shared ones.
+    also wins where counts tie the effects of groups together under modes. Without modes, counts and
+    heavy tails are propagated under one joint belief.
     """
     from factorgraph.schedules.loopy.schedules import ExpectationPropagation
 
     template, propagation = problem.template, ExpectationPropagation()
     if problem.needs_moment_matching:
-        grouped = any(factor.entries and factor.has.reweighted for factor in template.factors)
-        if grouped and all(factor.linear or factor.has.reweighted for factor in template.factors):
-            few = _Outline.of(problem).slots <= FEW_EFFECTS
-            if few and not propagation.bind(problem).network.tree:
+        curved = [f for f in template.factors if not _has_exact_rule(f, problem)]
+        if all(f.has.stand_in for f in curved):
+            counts = (
+                ref.variable.name
+                for f in curved
+                if f.counts
+                for ref in f.ports["out"].atoms()
+                if isinstance(ref, Ref)
+            )
+            known = all(problem.complete(name) or name in template.outputs for name in counts)
+            if known and not _Outline.of(problem).mixed:
+                from factorgraph.schedules.gauss_newton.propagation import JointPropagation
+
+                return JointPropagation()
+            if any(f.entries for f in curved) and not propagation.bind(problem).network.tree:
                 return ForwardBackward()
         return propagation
     hidden = [

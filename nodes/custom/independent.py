@@ -138,11 +138,19 @@ class Independent(Factor):
     ) -> tuple[Gaussian, Reweighted]:
         """The terms' argument, and the belief about its sources times each term in turn."""
         x, likelihood, constant, seen = self._terms_by_output(members, ports)
-        match, first = outliers.match if self.heavy_tailed else scalar.match, None
-        if self.heavy_tailed and x.size > 1:
-            first = outliers.inliers(x, likelihood, seen, ahead)
-        found = sources.one_at_a_time(x, match, likelihood, seen, ahead=ahead, first=first)
+        several = self.heavy_tailed and x.size > 1
+        first = outliers.inliers(x, likelihood, seen, ahead) if several else None
+        found = sources.one_at_a_time(x, self._match, likelihood, seen, ahead=ahead, first=first)
         return x, found._replace(log_mass=found.log_mass + np.where(seen, constant, 0.0).sum(-1))
+
+    def stand_in(self, cavity: Ahead, **ports: Any) -> tuple[Array, Array, Array]:
+        """What each term makes of a flat belief, when its moments are matched under the cavity."""
+        _, likelihood, constant, seen = self.terms(**ports)
+        likelihood = tree.apply(lambda x: x + np.zeros(cavity.at.shape), likelihood)
+        log_mass, moved, left = self._match(likelihood, cavity.at, 1.0, np.True_, cavity)
+        parts = (log_mass + constant, 0.0), (cavity.at + moved, 0.0), (left, np.inf)
+        log_mass, mean, variance = (np.where(seen, x, blank) for x, blank in parts)
+        return log_mass, mean, variance
 
     def tilted(self, **ports: Any) -> tuple[Array, Array, Array]:
         """The moments of the unknown ports, as their sources move."""
@@ -151,6 +159,10 @@ class Independent(Factor):
         whole = found.moved(whole, argument, "tilted")
         return found.log_mass, whole.mean, whole.cov
 
+    @property
+    def _match(self) -> sources.Match:
+        return outliers.match if self.heavy_tailed else scalar.match
+
     def _curvature(self, likelihood: Any, slope: Array, weight: Array) -> Array:
         """Return minus each term's second derivative, given the likelihood's `slopes`."""
         return weight
@@ -158,6 +170,9 @@ class Independent(Factor):
     def _terms_by_output(self, members: int, ports: dict[str, Any]) -> Terms:
         """Return the terms with an argument for each, those of a plate's `members` end to end."""
         terms = self.terms(**ports)
+        if not isinstance(terms.argument, Gaussian):
+            x = terms.argument + np.zeros(self.size)
+            terms = terms._replace(argument=Gaussian.of(x, {OWN: np.zeros((1, self.size))}))
         if terms.argument.size < self.size:
             terms = terms._replace(argument=terms.argument.scaled(np.ones(self.size)))
         return _end_to_end(terms, members, self.size) if members else terms

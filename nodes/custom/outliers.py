@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from factorgraph.engine import tree
 from factorgraph.engine.control import cond, loop
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
@@ -28,11 +29,13 @@ def match(
     """As `scalar.match`, but by least squares while a smoother is still finding the weights."""
     if ahead is None:
         return scalar.match(likelihood, mean, variance, flat, ahead)
-    return cond(
-        (ahead.matching > 0).all(),
-        lambda: scalar.match(likelihood, mean, variance, flat, ahead),
-        lambda: _bounded((likelihood, ahead.at**2 + ahead.spread), mean, variance, flat, None),
-    )
+    weighed = _bounded((likelihood, ahead.at**2 + ahead.spread), mean, variance, flat, None)
+
+    def matched() -> Tree:
+        found = scalar.match(likelihood, mean, variance, flat, ahead)
+        return tree.apply(lambda a, b: np.where(ahead.matching > 0, a, b), found, weighed)
+
+    return cond((ahead.matching > 0).any(), matched, lambda: weighed)
 
 
 def inliers(x: Gaussian, likelihood: ScalarLikelihood, seen: Array, ahead: Ahead | None) -> Array:

@@ -67,6 +67,7 @@ def match(
     log_mass, step, left = tilted(likelihood, mean + slope * both, both, flat & ~helps)
     moved = step + slope * both
     least = RETAINED * (own + likelihood.slopes(mean + moved)[1])
+    least = np.maximum(least, (1e-4 * step / both) ** 2)  # or its peak would lie too far off
     left = 1 / np.maximum(1 / left - precision, np.where(precision == 0, 0.0, least))
     back = (slope - precision * moved) * left
     # Each of the four beliefs, before and after, with and without what is ahead, at the new mean.

@@ -202,6 +202,20 @@ class Factor(Flags):
         return port if isinstance(port, Ref) else None
 
     @property
+    def part(self) -> tuple[Ref, np.ndarray] | None:
+        """The real variable that the child is all or part of, and which of its components."""
+        port = self.ports[self.child] if self.child else None
+        if not isinstance(port, Affine):
+            return None
+        (operations, source), *others = port.terms
+        if others or not isinstance(source, Ref) or any(x.kind != "[]" for x in operations):
+            return None
+        components = np.arange(source.variable.size)
+        for operation in operations:
+            components = components[list(operation.by)]
+        return source, components
+
+    @property
     def scheduling(self) -> list[Ref]:
         """The reals that, where they are known, may set the slopes or the noise of `forward`."""
         parents = [p for name, p in self.ports.items() if name != self.child]

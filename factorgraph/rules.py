@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from factorgraph.messages.quadratic import Quadratic
     from factorgraph.messages.sigma_points import Linearisation
     from factorgraph.messages.sources import Ahead, Reweighted
+    from factorgraph.messages.votes import Misfit
 
 #: The rules that schedules call on arrays, and so may trace.
 TRACED = (
@@ -85,6 +86,9 @@ class InferenceRules(Protocol):
 
         It has the term's moments under the `cavity`. Without a reading its variance is infinite.
         """
+
+    def misfit(self, members: int = 0, **ports: "Gaussian | Array") -> "Misfit":
+        """Return how far the readings lie from the belief, for a factor that is `heavy_tailed`."""
 
     def outgoing(
         self, incoming: Array, combine: Callable[[Array, Array], Array], **coefficients: Array
@@ -164,6 +168,7 @@ class Capabilities(NamedTuple):
     corrected: bool = False
     second_order: bool = False
     stand_in: bool = False
+    misfit: bool = False
     outgoing: bool = False
     draw: bool = False
     tangent: bool = False

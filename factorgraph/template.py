@@ -139,6 +139,7 @@ class Template:
         """The real variables that are mentioned just once, by a factor that `skips_gaps`.
 
         Their port must show their gaps as they are, so it has no matrix and no other real variable.
+        Outputs that are `split` among factors count too.
         """
         reals = []
         for factor in (factor for factor in self.factors if factor.skips_gaps):
@@ -150,17 +151,29 @@ class Template:
                 ]
                 if len(terms) == 1 and not any("@" in each.kind for each in terms[0][1]):
                     reals.append(terms[0][0])
-        return frozenset(name for name in reals if len(self.refs[name]) == 1)
+        return frozenset(name for name in reals if len(self.refs[name]) == 1) | self.split
 
     @functools.cached_property
-    def outputs(self) -> dict[str, Factor]:
-        """The `skippable` variables whose factor has its own rules to predict and draw them."""
-        return {
-            ref.variable.name: factor
-            for factor in self.factors
-            if factor.has.reweighted and (ref := factor.defines) is not None and ref is ref.variable
-            if ref.variable.name in self.skippable and set(factor.dims) == set(ref.variable.over)
-        }
+    def outputs(self) -> dict[str, list[Factor]]:
+        """The reals that only factors with a `reweighted` rule mention, as all or part of a child.
+
+        Those skip their gaps, and have rules to predict and draw them.
+        """
+        found: dict[str, list[Factor]] = {}
+        for factor in (factor for factor in self.factors if factor.has.reweighted):
+            ref = factor.part[0] if factor.part else None
+            if ref is not None and ref.variable.kind == "real" and _one_to_one(factor, ref):
+                found.setdefault(ref.variable.name, []).append(factor)
+        return {name: each for name, each in found.items() if len(each) == len(self.refs[name])}
+
+    @functools.cached_property
+    def split(self) -> frozenset[str]:
+        """The `outputs` that no one factor defines whole. Without data they are all gaps."""
+        return frozenset(
+            name
+            for name, (first, *others) in self.outputs.items()
+            if others or first.defines is not self.variables[name]
+        )
 
     @functools.cached_property
     def counting(self) -> list[Factor]:
@@ -305,3 +318,8 @@ class Template:
     @functools.cached_property
     def _parametric(self) -> list[tuple[Factor, Coefficient]]:
         return [(f, c) for f in self.all_factors for c in f.coefficients if c.parameters]
+
+
+def _one_to_one(factor: Factor, ref: Ref) -> bool:
+    """Tell whether each occurrence of a factor has a member or a step of a variable to itself."""
+    return not (ref.picks or ref.delay) and set(factor.dims) == set(ref.free)

@@ -81,9 +81,8 @@ class _Counts(Independent):
 
     def check(self) -> None:
         """Require the counts to be a variable or some of its components."""
-        out = self.ports["out"]
-        (operations, source), *others = out.terms
-        if others or not isinstance(source, Ref) or any(x.kind != "[]" for x in operations):
+        if self.part is None:
+            out = self.ports["out"]
             raise GraphError(f"the counts must be a variable or its components, not {out}.")
         super().check()
 
@@ -110,8 +109,8 @@ class _Counts(Independent):
         """Return the counts with zero for what is none, where they are sound, and where seen."""
         if isinstance(out, Gaussian):
             raise ScheduleError(
-                f"{self} cannot skip the gaps in counts that another factor reads too. Give these "
-                "counts a variable of their own."
+                f"{self} has gaps in counts that another factor reads too, which this schedule "
+                "cannot hold. Use schedules.ForwardBackward(), or fill those gaps."
             )
         sound = (out >= 0) & (out == np.floor(out)) & (out < np.inf)
         return np.where(sound, out, 0.0), sound, ~np.isnan(out)

@@ -94,13 +94,11 @@ class Occurrences:
 def require_counts(template: Template, given: Mapping[str, Series]) -> None:
     """Raise at the first entry that some factor takes as a count, and that is none."""
     for factor in template.counting:
-        ((operations, ref),) = factor.ports[factor.child or ""].terms
+        assert factor.part is not None
+        ref, read = factor.part
         if (series := given.get(ref.variable.name)) is None:
             continue
-        read = np.arange(ref.variable.size)
-        for operation in operations:
-            read = read[list(operation.by)]
-        values = series.array[..., read] if operations else series.array
+        values = series.array[..., read]
         if (wrong := (values < 0) | (values > np.floor(values))).any():
             *index, k = first = np.argwhere(wrong)[0]
             where = _where(ref, dict(zip(series.dims, index, strict=True)), read[k], series.coords)

@@ -121,6 +121,11 @@ class Problem:
         if template.clocked and GAP not in given and (gap := clocks.fixed_gap(template)):
             given[GAP] = series.Series(np.full((axes.sizes[TIME], 1), gap), (TIME,))
             values[GAP], observed[GAP] = given[GAP].array, Observed((), "none")
+        for name in template.split - values.keys():
+            variable = template.variables[name]
+            shape = (*(axes.sizes[dim] for dim in variable.over), variable.size)
+            values[name] = np.full(shape, np.nan)
+            observed[name] = Observed((), _gaps(values[name], 0))
         if template.step is None and TIME in axes.coords:
             steps.require_regular(template, axes.coords[TIME], values)
         problem = cls(

@@ -1,7 +1,7 @@
 """Beliefs and draws for the gaps that a factor skips, from those of its parents."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,30 +25,36 @@ def with_predicted_gaps(posterior: "Posterior", data: GaussianBelief, name: str)
     That may cover only the last steps. A gap stays flat where the factor's parents are.
     """
     problem = posterior.problem
-    factor, gaps = problem.template.outputs[name], data._free
+    factors, gaps = problem.template.outputs[name], data._free
     if gaps is None:
         return data
     since = problem.axes.sizes.get(TIME, 0) - data.axes.sizes.get(TIME, 0)
     memory.require(10 * gaps.nbytes, f"The belief about {name!r}", "Ask about a shorter series.")
-    if (each := believed(posterior, [factor], since)[0]) is None:
-        return data
-    with np.errstate(all="ignore"):
-        dims, (mean, cov, flat) = _predicted(each)
-
-    def placed(array: np.ndarray, core: int, blank: float) -> np.ndarray:
-        array = np.moveaxis(array, [dims.index(dim) for dim in data.dims], range(len(dims)))
-        own = array.shape[: array.ndim - core]
-        early = [(n - k, 0) for n, k in zip(gaps.shape, own, strict=False)]
-        return np.pad(array, early + [(0, 0)] * core, constant_values=blank)
-
-    missing, flat = linalg.diagonal(gaps) > 0, placed(flat, 0, True)[..., None]
+    shape = tuple(data.axes.sizes[dim] for dim in data.dims)
+    mean, cov = np.zeros(shape + gaps.shape[-1:]), np.zeros(shape + gaps.shape[-2:])
+    flat = np.ones(mean.shape, bool)
+    for each in believed(posterior, factors, since):
+        if each is None or each.factor.part is None:
+            continue
+        ref, own = each.factor.part
+        states = (0,) * (len(each.shape) - sum(isinstance(dim, str) for dim in each.spans))
+        place = each.place(ref)
+        if ref.step is not None and (step := ref.step % problem.axes.sizes[TIME]) < since:
+            continue
+        place[TIME] = (place[TIME] if ref.step is None else step) - since
+        at = [np.broadcast_to(place[dim], each.shape)[(..., *states, None)] for dim in data.dims]
+        with np.errstate(all="ignore"):
+            found = _predicted(each)
+        mean[(*at, own)], flat[(*at, own)] = found.mean, np.expand_dims(found.free, -1)
+        cov[(*(x[..., None] for x in at), own[:, None], own)] = found.cov
+    missing = linalg.diagonal(gaps) > 0
     filled = missing & ~flat
     return GaussianBelief(
         data.dims,
         data.axes,
         data.components,
-        np.where(filled, placed(mean, 1, 0.0), data._mean),
-        np.where(linalg.outer(filled, filled), placed(cov, 2, 0.0), 0.0),
+        np.where(filled, mean, data._mean),
+        np.where(linalg.outer(filled, filled), cov, 0.0),
         free=gaps * flat[..., None] if (missing & flat).any() else None,
     )
 
@@ -58,19 +64,25 @@ def with_drawn_gaps(
 ) -> dict[str, np.ndarray]:
     """Return some draws with the graph's `outputs` drawn afresh wherever they have no data."""
     found, variables = dict(values), many.template.variables
-    for name, factor in many.template.outputs.items():
+    for name, factors in many.template.outputs.items():
         if many.complete(name):
             continue
         others = {key: array for key, array in found.items() if key != name}
-        each, variable = Occurrences(many.with_values(others, many.batch), factor), variables[name]
+        given, variable = many.with_values(others, many.batch), variables[name]
         dims = (*many.batch, *variable.over)
         whole = np.full((*(many.axes.sizes[dim] for dim in dims), variable.size), np.nan)
-        with np.errstate(all="ignore"):
-            noise = rng.standard_normal((*each.shape, variable.size))
-            drawn = factor.rules.draw(noise, **each.parents())
-        if not np.isfinite(drawn).all():
-            raise DataError(f"The draws of {name!r} overflow. Shorten the series, or add readings.")
-        whole[tuple(each.index[dim] for dim in dims)] = drawn
+        for factor in factors:
+            assert factor.part is not None
+            each, (ref, components) = Occurrences(given, factor), factor.part
+            with np.errstate(all="ignore"):
+                noise = rng.standard_normal((*each.shape, len(components)))
+                drawn = factor.rules.draw(noise, **each.parents())
+            if not np.isfinite(drawn).all():
+                raise DataError(
+                    f"The draws of {name!r} overflow. Shorten the series, or add readings."
+                )
+            place = each.place(ref)
+            whole[(*(np.expand_dims(place[dim], -1) for dim in dims), components)] = drawn
         if name in many.values:
             own = many.observed[name].batch
             data = np.expand_dims(
@@ -81,12 +93,12 @@ def with_drawn_gaps(
     return found
 
 
-def _predicted(each: Believed) -> tuple[list[Any], Moments]:
-    """Return some dimensions, and along them the child's moments and whether it is flat."""
+def _predicted(each: Believed) -> Moments:
+    """Return the child's moments at each occurrence, and whether it is flat there."""
     found = each.factor.rules.forward(**each.parents())
     dims = [dim for dim in each.spans if isinstance(dim, str)]
     states, share = tuple(range(len(dims), len(each.shape))), each.weight[..., None]
     mean = np.where(share > 0, share * found.mean, 0.0).sum(states, keepdims=True)
     spread = found.cov + linalg.outer(found.mean - mean, found.mean - mean)
     cov = np.where(share[..., None] > 0, share[..., None] * spread, 0.0).sum(states)
-    return dims, Moments(mean.squeeze(states), cov, each.flat.any(states))
+    return Moments(mean.squeeze(states), cov, each.flat.any(states))

@@ -96,6 +96,8 @@ class BeliefBinding(ChainBinding):
         self.noise: dict[Hashable, Edge] = {}
         queries = [query for answer in self.answers.values() for query in answer.queries]
         self.plan(how.collapse, queries, None if smoother else 2)
+        if not (smoother or self.resumes):
+            self.count_votes()
         self.context.lines = KeptLines(grounding.along) if smoother else None
         # Shifting the factors keeps exact relations to round-off, but would move a fitted line.
         if drawing and self.exact:
@@ -170,6 +172,7 @@ class ChainPosterior(StepwisePosterior):
         found = {name: each.belief(problem, workspace) for name, each in binding.answers.items()}
         super().__init__(problem, binding.exact, found, (*binding.grounding.batch, along), evidence)
         self._how, self._improper = binding.how, binding.improper(problem, workspace)
+        self._refined = bool(binding.refinement)
         if binding.refinement:
             self.converged = binding.refinement.converged(workspace)
         self._last = binding.ending.read(problem, workspace) if binding.ending else None
@@ -234,7 +237,8 @@ class ChainPosterior(StepwisePosterior):
         repeatable = self.schedule is not None and self.edits is None
         if repeatable and reads_ahead(longer, self.problem.axes.sizes[TIME]):
             return super()._extended(longer)
-        return self.rerun(Pass(self._how.collapse, None).bind(longer), longer)
+        how = self._how if self._refined else Pass(self._how.collapse, None)
+        return self.rerun(how.bind(longer), longer)
 
     def _continued(self, window: "Window") -> Posterior | None:
         from factorgraph.schedules.chain.continuation import continued

@@ -31,12 +31,12 @@ from factorgraph.layout.sliced.store import Store
 from factorgraph.layout.sliced.timeline import Timeline, needed
 from factorgraph.messages.point_masses import OUTWEIGHED
 from factorgraph.schedules.base import Binding
-from factorgraph.schedules.chain import backward
+from factorgraph.schedules.chain import backward, plates
 from factorgraph.schedules.chain.forward import ForwardWork
 from factorgraph.schedules.chain.work import Context, part
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.template import Template
-from factorgraph.variables import Variable
+from factorgraph.variables import TIME, Variable
 
 if TYPE_CHECKING:
     from factorgraph.schedules.chain.refinement import Refinement
@@ -83,6 +83,19 @@ class ChainBinding(Binding):
         self.cliques = [clique for phase in self.phases for clique in phase.cliques]
         self.flat = any(clique.flat for clique in self.cliques)
         self.exact = all(i.exact for i in self.cliques) and not any(p.merged for p in self.phases)
+
+    def count_votes(self) -> None:
+        """Let the planned filter's later readings outvote its outliers; see `messages.votes`."""
+        last = self.phases[-1]
+        if last.carried is None or not last.after.reals or self.grounding.along != TIME:
+            return
+        found = plates.moves(last.carried, last.after.reals)
+        voters = [plates.members(x) for kind, x in found if kind == "tilt" and x.factor.has.misfit]
+        if voters:
+            from factorgraph.messages.votes import Votes
+
+            n = sum(len(x) * x[0].factor.ports[x[0].factor.child or ""].size for x in voters)
+            self.context.voters, self.context.store.votes = voters, Votes(*[Spec((n,))] * 3)
 
     def forward(self, phase: Slice, answering: bool = False) -> ForwardWork:
         """Return a slice's forward pass, which counts the flat directions that it leaves.

@@ -15,6 +15,7 @@ from factorgraph.layout.sliced.messages import Forward, shape
 from factorgraph.layout.sliced.slices import COMPONENT, Frontier
 from factorgraph.messages.discrete import Axes, Potential, align
 from factorgraph.messages.gaussian import Root
+from factorgraph.messages.votes import Votes
 from factorgraph.schedules.chain.binding import ChainBinding
 
 
@@ -30,7 +31,7 @@ class Checkpoint:
 
     def to_saved(self) -> dict[str, Any]:
         """Return the belief as plain arrays, with each of their slots as a tuple."""
-        weights, state = self.message
+        weights, state, votes = self.message
         groups = ("discretes", "reals", "modes")
         return {
             **{name: getattr(self, name) for name in ("time", "log_evidence", "unresolved")},
@@ -38,6 +39,7 @@ class Checkpoint:
             "weights": weights
             and {"log": weights.values, "log_scale": weights.scale, "plain": weights.plain},
             "gaussian": state and {"mean": state.mean, "root": state.root, "flat": state.flat},
+            **({"votes": votes._asdict()} if votes else {}),
         }
 
     @classmethod
@@ -51,6 +53,7 @@ class Checkpoint:
             weights
             and Potential(discretes, weights["log"], weights["log_scale"], weights["plain"]),
             state,
+            Votes(**saved["votes"]) if "votes" in saved else None,
         )
         frontier = Frontier(discretes, reals, modes, bool(state) and state.flat is not None)
         return cls(saved["time"], frontier, message, saved["log_evidence"], saved["unresolved"])
@@ -70,7 +73,7 @@ def widened(
     This is how a variable that was always given becomes one that may be missing. `lead` is the
     number of the batch's axes.
     """
-    old, (weights, state) = checkpoint.frontier, checkpoint.message
+    old, (weights, state, votes) = checkpoint.frontier, checkpoint.message
     if old == new:
         return checkpoint.message
     batch = tuple(range(lead))
@@ -107,7 +110,7 @@ def widened(
             new.discretes, values, weights.scale if weights else 0.0, np.exp(values)
         )
     if not new.reals:
-        return Forward(weights, None)
+        return Forward(weights, None, votes)
     front = (*np.shape(checkpoint.log_evidence), *shape(new.modes))
     mean, root = np.zeros((*front, new.size)), np.zeros((*front, new.size, new.size))
     flat = np.zeros(mean.shape, bool) if new.flat else None
@@ -122,4 +125,4 @@ def widened(
         root[..., kept[:, None], kept] = moved(state.root, old.modes, new.modes)
         if flat is not None and state.flat is not None:
             flat[..., kept] = moved(state.flat, old.modes, new.modes)
-    return Forward(weights, Root(mean, root, flat))
+    return Forward(weights, Root(mean, root, flat), votes)

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from factorgraph.engine import tree
 from factorgraph.engine.program import Access, Edge
 from factorgraph.engine.tree import Tree
 from factorgraph.engine.wiring import Derived, wire
@@ -44,9 +47,11 @@ class ForwardWork(SliceWork):
         tables, state, assigned = [self.tables[i].value for i in self.rest], None, None
         if carried and phase.after.reals:
             state, assigned = self._collapse(carried, tables)
-        close = functools.partial(_close, phase, context.by_max)
+        close = functools.partial(_close, phase, context.by_max, context.store.votes)
         outputs = (context.store.forward(phase.after), evidence)
-        self.sends.append(wire("pass forward", close, [tables, assigned, state], outputs))
+        self.sends.append(
+            wire("pass forward", close, [tables, assigned, state, self.votes], outputs)
+        )
 
     def _mix_early(self, clique: SliceClique) -> Derived:
         """Merge the arriving components for each state of the new modes, as the IMM filter does."""
@@ -100,11 +105,16 @@ class ForwardWork(SliceWork):
 def _close(
     phase: Slice,
     by_max: bool,
+    like: Tree,
     tables: list[Potential],
     assigned: Potential | None,
     state: Root | None,
+    votes: Tree,
 ) -> Tree:
-    if assigned is None:
-        return rules.close(phase.after, by_max, tables, state)
-    message, _ = rules.close(phase.after, by_max, [*tables, assigned], state)
-    return message, rules.close(Frontier(), by_max, tables, None)[1]  # what is pruned counts too
+    every = tables if assigned is None else [*tables, assigned]
+    message, evidence = rules.close(phase.after, by_max, every, state)
+    if assigned is not None:  # what is pruned counts too
+        evidence = rules.close(Frontier(), by_max, tables, None)[1]
+    if like is not None:
+        message = message._replace(votes=votes or tree.apply(lambda x: np.zeros(x.shape), like))
+    return message, evidence

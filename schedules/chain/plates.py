@@ -1,7 +1,7 @@
 """The members of a plate of readings, sent as one message so that the work is on whole arrays."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from factorgraph.engine.tree import Array
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.cliques import Move, SliceClique
 from factorgraph.layout.sliced.grounding import Instance, Slot
+from factorgraph.layout.sliced.port_inputs import PortInputs
+from factorgraph.messages.discrete import Axes
 from factorgraph.messages.gaussian import OWN, Extent, Gaussian
 
 #: Fewer members than this are sent one by one, which is easier to follow in the debugger.
@@ -35,6 +37,15 @@ class Plate:
 def members(subject: Instance | Plate) -> tuple[Instance, ...]:
     """Return the instances that one move applies."""
     return subject.members if isinstance(subject, Plate) else (subject,)
+
+
+def ports(
+    inputs: PortInputs, members: Sequence[Instance], modes: Axes, vectors: Mapping[Slot, Any]
+) -> dict[str, Any]:
+    """Return the keywords of a `reweighted` rule, for one instance or for a plate of them."""
+    if len(members) == 1:
+        return inputs.ports(members[0], modes, vectors)
+    return inputs.stacked(members, modes, vectors) | {"members": len(members)}
 
 
 def tables(instances: Sequence[Instance]) -> list[Instance | Plate]:

@@ -46,6 +46,7 @@ class PredictionBinding(ChainBinding):
         plain = all(factor.linear and not factor.varying for factor in template.factors)
         super().__init__(problem, line, in_step=plain)
         self.plan(collapse, [], 2)
+        self.count_votes()
         self._name, self._withheld = name, _readings(template, problem) | {name}
         self._blind = blind = copy.copy(self.grounding)
         blind.observed = {k: x for k, x in blind.observed.items() if k not in self._withheld}
@@ -53,7 +54,7 @@ class PredictionBinding(ChainBinding):
         # Lags of a reading still come from its data.
         inputs: Any = copy.copy(self.port_inputs)
         inputs.grounding, inputs.data = blind, self.port_inputs.data
-        self._context = replace(self.context, port_inputs=inputs)
+        self._context = replace(self.context, port_inputs=inputs, voters=())
         self.answer = Answer(Arrangement(blind, self.shared), [template.variables[name]], False)
         self._slices = {phase.steps: self._without_readings(phase) for phase in self.phases}
         self.answer.flat = any(x.flat for each in self._slices.values() for x in each.cliques)
@@ -106,6 +107,11 @@ class PredictionBinding(ChainBinding):
         factor, skipped = instance.factor, self.grounding.template.skippable
         weighed = [x.name for x in reals if x.name in skipped and x.name in self.grounding.observed]
         if weighed and not (instance.defines and factor.has.forward):
+            if self._name in weighed and self._name in self.grounding.template.split:
+                raise ScheduleError(
+                    f"{self._name} is split among factors, so it has no one-step predictions. "
+                    "Give each of them a variable of its own."
+                )
             if self._name in weighed:
                 raise ScheduleError(
                     f"{factor} only weighs the readings of {self._name}, and does not predict "

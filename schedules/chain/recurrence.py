@@ -112,6 +112,7 @@ class ChainRecurrence(Recurrence[ChainStep]):
             whole = [name for name in given if not missing(values[name]).any()]
             known = [name for name in whole if not _sensor(template, variables[name], whole)]
             problem = readings.with_known(problem, known)
+        given += template.split - problem.observed.keys()
         gaps = [name for name in given if name not in problem.observed]
         for name in problem.observed if fresh else ():
             moving = problem.complete(name) and TIME in variables[name].over
@@ -123,7 +124,8 @@ class ChainRecurrence(Recurrence[ChainStep]):
         """Predict with no window, and with a belief about every variable that has had data."""
         gappy = problem and readings.with_gaps(problem, problem.observed)
         if gappy is not None:  # a factor that skips gaps predicts only what has no data at all
-            kept = {k: x for k, x in gappy.observed.items() if k not in gappy.template.outputs}
+            predicted = gappy.template.outputs.keys() - gappy.template.split
+            kept = {k: x for k, x in gappy.observed.items() if k not in predicted}
             gappy = replace(gappy, observed=kept)
         return replace(self, lag=0, predicting=True), gappy
 
@@ -184,7 +186,10 @@ def _place(stepper: Stepper[ChainStep], checkpoint: Checkpoint, data: RecentData
     (frontier, edge), read = leaving(chain, t), functools.partial(stepper.read, stepper.buffer)
     value = functools.partial(_value, stepper, data, t)
     message = widened(checkpoint, frontier, len(chain.grounding.batch), value)
-    tree.apply(np.copyto, read(edge, t), message)
+    into = read(edge, t)
+    if into.votes and np.shape(message.votes) != np.shape(into.votes):  # other factors vote now
+        message = message._replace(votes=tree.apply(np.zeros_like, into.votes))
+    tree.apply(np.copyto, into, message)
     read(chain.total, t)[...] = checkpoint.log_evidence
     if chain.flat:
         read(chain.unresolved, t)[...] = checkpoint.unresolved

@@ -126,7 +126,7 @@ class Refinement:
         if not (settled := bool(workspace[self._settled].all())):
             warn_unconverged(
                 "ForwardBackward",
-                "The beliefs may have two humps. schedules.Particles(smooth=True) can hold both.",
+                "The beliefs may have two humps, which schedules.Particles() can hold.",
             )
         return settled
 
@@ -138,10 +138,7 @@ class Refinement:
         def look_ahead(belief: Edge, _: Edge | None) -> list[Send]:
             whole = Derived(_rooted, belief)
             vectors = {slot: Derived(lambda x, at=at: x[at], whole) for slot, at in places.items()}
-            if len(members) > 1:
-                ports = port_inputs.stacked(members, modes, vectors) | {"members": len(members)}
-            else:
-                ports = port_inputs.ports(first, modes, vectors)
+            ports = plates.ports(port_inputs, members, modes, vectors)
             rule = functools.partial(_ahead, first.factor.rules.argument)
             weights = Derived(lambda joint: joint.weights and joint.weights.values, belief)
             args = [ports, weights, filtered, ahead, self._progress, self._change]

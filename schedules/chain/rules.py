@@ -100,6 +100,26 @@ def reweigh(
     return Tilt(found.log_mass, found.moved(about, about, source), moved, found.resolved)
 
 
+def vote(
+    factors: Sequence[Factor],
+    kept: Sequence[Hashable],
+    votes: Any,
+    ports: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]],
+    vectors: Mapping[Hashable, Gaussian],
+) -> tuple[Tilt, Any]:
+    """Count some factors' readings, given their ports before and after, and widen what has lost."""
+    from factorgraph.messages.votes import counted
+
+    pairs = [(factor.rules, *each) for factor, each in zip(factors, ports, strict=True)]
+    about, found, votes = counted(
+        votes,
+        [own.argument(**before) for own, before, _ in pairs],
+        [own.misfit(**after) for own, _, after in pairs],
+        [vectors[slot] for slot in kept if slot in vectors],
+    )
+    return reweigh(lambda: (about, found), "votes", {}, vectors), votes
+
+
 def read_early(
     readings: Sequence[tuple[Gaussian, Reading]], rivals: int
 ) -> tuple[Gaussian, sources.Reweighted]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from factorgraph.data.problem import Observed, Problem
+from factorgraph.data.problem import Observed, Problem, missing
+from factorgraph.data.series import MISSING
 from factorgraph.engine.program import Edge, Program, Scan, Send, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec
@@ -24,6 +25,7 @@ from factorgraph.results.draws import labelled_draws, with_draws
 from factorgraph.schedules.chain import paths
 from factorgraph.schedules.chain.beliefs import Pass
 from factorgraph.schedules.collapse import Collapse
+from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -62,7 +64,55 @@ def posterior_samples(
         smoother.runner.run(workspace, problem.compiled)
         posterior = smoother.result(many, workspace)
         values |= {variable.name: np.asarray(posterior[variable]) for variable in reals}
+        values = _with_whole_counts(many, values, rng)
     return labelled_draws(many, values, n, rng)
+
+
+def _with_whole_counts(
+    many: Problem, values: dict[str, Array], rng: np.random.Generator
+) -> dict[str, Array]:
+    """Mend the draws of counts that other factors read, for which the smoother had Gaussians.
+
+    After the last reading all is drawn again, parents first. Earlier gaps are rounded.
+    """
+    template = many.template
+    counts = {f.defines.variable.name for f in template.counting if f.defines} & values.keys()
+    if not (counts := counts - template.outputs.keys()):
+        return values
+    values = values | {name: np.maximum(np.rint(values[name]), 0.0) for name in counts}
+    if TIME not in template.dims:
+        return values
+
+    def axis(name: str, batch: tuple[str, ...]) -> int:
+        return (*batch, *template.variables[name].over).index(TIME)
+
+    timed = {name for name, v in template.variables.items() if TIME in v.over and v.kind != "input"}
+    start, inputs = 0, {k: x for k, x in many.observed.items() if k not in {*timed, *values}}
+    for name in timed & many.given.keys():
+        each = many.given[name]
+        seen = np.nonzero(~missing(each.array))[each.dims.index(TIME)]
+        start = max(start, seen.max(initial=-1) + 1)
+    free = replace(many, observed=inputs)
+    rest = timeline.bound(free, "the rest", 0, (), functools.partial(Ancestral, free, partly=True))
+    if rest.runner is None or start == many.axes.sizes[TIME]:
+        return values
+    known = {}
+    for name in template.variables.keys() - inputs.keys():
+        variable, own = template.variables[name], many.observed.get(name)
+        if name in values or own is not None:
+            array = (
+                values[name]
+                if name in values
+                else np.expand_dims(
+                    many.values[name], [i for i, d in enumerate(many.batch) if d not in own.batch]
+                )
+            )
+            known[name] = array = np.array(array)
+            if name in timed:
+                later = np.moveaxis(array, axis(name, many.batch), 0)[start:]
+                later[...] = np.nan if variable.kind == "real" else MISSING
+    drawn = rest.draw(many, rng, known)
+    return {name: drawn[name] for name in values}
 
 
 def samples(
@@ -89,10 +139,14 @@ def _ancestral(many: Problem) -> "Ancestral":
 
 
 class Ancestral:
-    """Draws each variable from its own factor. `runner` is None unless that gives a true sample."""
+    """Draws each variable from its own factor. `runner` is None unless that gives a true sample.
 
-    def __init__(self, problem: Problem, line: Timeline) -> None:
+    If the values are `partly` known, only the gaps are drawn, and a variable needs no factor.
+    """
+
+    def __init__(self, problem: Problem, line: Timeline, partly: bool = False) -> None:
         self.runner: Runner | None = None
+        self._partly = partly
         hidden = Grounding(problem, line.shape, line.length)
         if any(variable.name in problem.observed for variable in hidden.hidden):
             return
@@ -110,7 +164,7 @@ class Ancestral:
         }
         steps: list[Step] = []
         for start, stop in itertools.pairwise(sorted(cut for cut in cuts if cut <= line.length)):
-            order = _drawing_order(hidden, start)
+            order = _drawing_order(hidden, start, partly)
             if order is None:
                 return
             steps.append(line.scan(range(start, stop), [self._send(each) for each in order]))
@@ -119,17 +173,26 @@ class Ancestral:
         self._slots = {variable.name: hidden.slots(variable)[0] for variable in hidden.hidden}
         self.runner = Runner(Program(steps))
 
-    def draw(self, problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
+    def draw(
+        self, problem: Problem, rng: np.random.Generator, known: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
         """Return a draw of each variable, (batch, its own dimensions, components)."""
         assert self.runner is not None
         edges = {name: self._port_inputs.data(slot).edge for name, slot in self._slots.items()}
         given = self._port_inputs.load(problem, without=edges.values())
         workspace = self.runner.workspace({self._grounding.along: 1, **problem.axes.sizes}, given)
+        for name, edge in edges.items() if known is not None else ():
+            workspace[edge][...] = known.get(
+                name, np.nan if workspace[edge].dtype == float else MISSING
+            )
         for edge in self._noise.values():
             rng.standard_normal(out=workspace[edge])
         self.runner.run(workspace, problem.compiled)
         for name, edge in edges.items():
-            if not np.isfinite(workspace[edge]).all():
+            if not (
+                np.isfinite(workspace[edge]).all()
+                or (name in problem.template.outputs and self._partly)
+            ):
                 raise DataError(
                     f"The draws of {name!r} overflow. Shorten the series, or make it stable."
                 )
@@ -146,23 +209,29 @@ class Ancestral:
         return wire(
             f"draw from {instance}",
             rule,
-            [noise, ports],
+            [noise, ports, self._port_inputs.data(slot) if self._partly else None],
             self._port_inputs.data(slot),
             source=factor,
         )
 
 
-def _draw(rule: Callable[..., Array], noise: Array, ports: Mapping[str, Any]) -> Array:
-    return rule(noise, **ports)
+def _draw(
+    rule: Callable[..., Array], noise: Array, ports: Mapping[str, Any], known: Array
+) -> Array:
+    drawn = rule(noise, **ports)
+    if known is None:
+        return drawn
+    return np.where(np.isnan(known) if known.dtype == float else known == MISSING, drawn, known)
 
 
-def _drawing_order(grounding: Grounding, t: int) -> list[Instance] | None:
+def _drawing_order(grounding: Grounding, t: int, partly: bool) -> list[Instance] | None:
     """Return a step's factors with parents first, or None unless each hidden slot has just one."""
     fresh = {
         slot for v in grounding.hidden for slot in grounding.slots(v) if slot.lag == 0 or t == 0
     }
     active = [x for x in grounding.instances if t in x.steps and (x.reals or x.discretes)]
     owners = {each.defines: each for each in active if each.factor.has.draw}
+    fresh = fresh & owners.keys() if partly else fresh
     if len(owners) != len(active) or set(owners) != fresh:
         return None
     factors = {}

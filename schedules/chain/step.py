@@ -43,6 +43,7 @@ class ChainStep(sliced.SlicedProgram):
             about = [(v,) for v in chain.grounding.hidden if v.name not in problem.observed]
         answers = sliced.answers(chain.arrangement, about)
         chain.plan(collapse, sliced.queries(answers, line), lag + 3)
+        chain.count_votes()
         for answer in answers.values():
             names = {ref.variable.name for ref in answer.refs}
             answer.flat = any(i.flat and names & {s.name for s in i.slots} for i in chain.cliques)

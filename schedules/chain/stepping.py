@@ -97,7 +97,7 @@ def _at_frontier(
     slots = grounding.slots(variable)
     if not set(slots) <= {*frontier.reals, *frontier.discretes}:
         return None
-    weights, state = cursor.read(forward)
+    weights, state, _ = cursor.read(forward)
     weights = weights and discrete.probabilities(weights)
 
     def member(slot: Any) -> Any:

@@ -11,7 +11,7 @@ from factorgraph.engine.control import steady
 from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Edge
 from factorgraph.engine.tree import Array, Spec
-from factorgraph.engine.wiring import Derived, Sender
+from factorgraph.engine.wiring import Derived, Sender, wire
 from factorgraph.families import Arrays
 from factorgraph.families.discrete import TableFamily
 from factorgraph.families.gaussian import PredictionFamily, UpdateFamily
@@ -46,6 +46,7 @@ class Context:
     `draws`, which gives an edge of so many standard normals, the backward pass draws the reals.
     With `lines`, it does not fit nonlinear factors again.
     `ahead` has, for some instances, what later readings say about them; see `refinement`.
+    The readings of `voters` may outvote earlier ones; see `messages.votes`.
     """
 
     port_inputs: PortInputs
@@ -57,6 +58,7 @@ class Context:
     lines: KeptLines | None = None
     groups: dict[range, Edge] = field(default_factory=dict)
     ahead: dict[tuple[tuple[Instance, ...], Axes], Derived] = field(default_factory=dict)
+    voters: Sequence[tuple[Instance, ...]] = ()
 
 
 class SliceTable(NamedTuple):
@@ -87,6 +89,10 @@ class SliceWork(Sender):
         #: The number of the table that holds each clique's likelihood.
         self.likelihoods: dict[SliceClique, int] = {}
         self.arriving = context.store.forward(context.store.earlier(phase), -1)
+        #: The votes that leave the slice.
+        self.votes: Any = None
+        if context.store.votes and phase.steps.start:
+            self.votes = part(self.arriving, "votes")
         self._discrete_factors()
 
     def add_table(self, axes: Axes, value: Any) -> int:
@@ -108,9 +114,12 @@ class SliceWork(Sender):
             self._arriving_vectors(modes, state, rules.PAST in queried) if clique.carried else {}
         )
         readings: dict[Hashable, rules.Reading] = {}
+        priors = {}
         for kind, subject in clique.moves if self.context.noise else plates.moves(clique, kept):
             if kind in ("tilt", "correct") and subject.factor.has.reweighted:
                 vectors = self._read_early(clique, vectors, readings)
+                if (members := plates.members(subject)) in self.context.voters:
+                    priors[members] = self._ports(members, modes, vectors)
                 vectors = self._reweigh(clique, kind, subject, vectors)
             elif isinstance(subject, Plate):
                 vectors[subject], readings[subject] = self._plate(
@@ -132,9 +141,11 @@ class SliceWork(Sender):
             elif kind == "tilt":
                 vectors = self._tilt(subject, modes, vectors)
             elif kind == "define":
-                vectors[subject.defines] = self._predict(subject, modes, vectors)
+                vectors[subject.defines] = self._defined(subject, modes, vectors)
             else:
                 vectors[subject], readings[subject] = self._residual(subject, modes, vectors)
+        if priors and len(priors) == len(self.context.voters):
+            vectors = self._vote(modes, priors, vectors, kept)
         # A lag from before the start of the series is a constant that nothing reads.
         padding = {slot: Derived(Gaussian.of, np.zeros(slot.size)) for slot in kept}
         args = (
@@ -284,6 +295,16 @@ class SliceWork(Sender):
         name = f"{instance} -> {slot or factor.ports[factor.child or '']}"
         return self.send(name, "predict", rule, [ports, noise and noise(instance)], view, factor)
 
+    def _defined(self, instance: Instance, modes: Axes, vectors: dict[Any, Any]) -> Any:
+        found, port_inputs, slot = (
+            self._predict(instance, modes, vectors),
+            self.context.port_inputs,
+            instance.defines,
+        )
+        if slot and instance.factor.counts and slot.name in port_inputs.grounding.observed:
+            return Derived(rules.read, found, port_inputs.data(slot), port_inputs.seen(slot))
+        return found
+
     def _residual(
         self, instance: Instance, modes: Axes, vectors: dict[Any, Any]
     ) -> tuple[Derived, rules.Reading]:
@@ -341,13 +362,9 @@ class SliceWork(Sender):
     def _reweigh(
         self, clique: SliceClique, kind: str, subject: Instance | Plate, vectors: dict[Any, Any]
     ) -> dict[Hashable, Any]:
-        modes, factor, port_inputs = self.modes[clique], subject.factor, self.context.port_inputs
+        modes, factor = self.modes[clique], subject.factor
         own: Any = factor.rules.corrected if kind == "correct" else factor.rules.reweighted
-        if isinstance(subject, Plate):
-            own = functools.partial(own, len(subject.members))
-            ports = port_inputs.stacked(subject.members, modes, vectors)
-        else:
-            ports = port_inputs.ports(subject, modes, vectors)
+        ports = self._ports(plates.members(subject), modes, vectors)
         ports["ahead"] = self.context.ahead.get((plates.members(subject), modes))
         rule = functools.partial(rules.reweigh, own, (kind, subject))
         view = TiltFamily(self.labels, modes, subject)
@@ -355,6 +372,20 @@ class SliceWork(Sender):
         self.tilts[plates.members(subject)] = edge
         self.resolved[clique].append(part(edge, "resolved"))
         return self._tilted(edge, modes, vectors)
+
+    def _ports(self, members: Sequence[Instance], modes: Axes, vectors: dict[Any, Any]) -> Any:
+        return plates.ports(self.context.port_inputs, members, modes, vectors)
+
+    def _vote(
+        self, modes: Axes, priors: dict[Any, Any], vectors: dict[Any, Any], kept: Axes
+    ) -> dict[Hashable, Any]:
+        voters = self.context.voters
+        rule = functools.partial(rules.vote, [each[0].factor for each in voters], kept)
+        ports = [(priors[each], self._ports(each, modes, vectors)) for each in voters]
+        tilt, view = Edge("outvoted", view=TiltFamily(self.labels, modes, None)), Arrays()
+        args, self.votes = [self.votes, ports, vectors], Edge("votes", view=view)
+        self.sends.append(wire("count the outliers", rule, args, (tilt, self.votes)))
+        return self._tilted(tilt, modes, vectors)
 
     def _read_early(
         self, clique: SliceClique, vectors: dict[Any, Any], readings: dict[Hashable, rules.Reading]

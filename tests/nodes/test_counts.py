@@ -105,9 +105,7 @@ def test_a_series_of_counts_agrees_with_a_grid(prior, y):
         xs, first, stats.norm(0, 0.1**0.5).pdf, KINDS["poisson"][1](y[:, None], xs)
     )
     g = level(Poisson, prior)
-    post, filtered = (fg.infer(g, {"y": y}, x, compiled=False) for x in (None, schedules.Filter()))
-    assert_near(post, expected, 0.04, 1.0)
-    assert post.log_evidence == filtered.log_evidence
+    assert_near(fg.infer(g, {"y": y}, compiled=False), expected, 0.04, 0.03)
     if prior is None:
         how = schedules.ExpectationPropagation(damping=0.2, tol=1e-4)
         assert_near(fg.infer(g, {"y": y}, how, compiled=False), expected, 0.03)

@@ -65,6 +65,11 @@ class Answer:
         self._axes = joint_axes(refs)
         if inputs := [ref for ref in refs if ref.variable.kind == "input"]:
             raise GraphError(f"{inputs[0]} is an input, so there is no belief about it.")
+        if split := [ref for ref in refs if ref.variable.name in grounding.template.split]:
+            raise GraphError(
+                f"{split[0]} is split among factors, so only fg.infer and its forecasts have a "
+                "belief about it, and no joint one. Give each factor a variable of its own."
+            )
         if known := [ref for ref in refs if ref.variable.name in grounding.known]:
             raise GraphError(
                 f"Its node only weighs the readings of {known[0]}, and does not predict them, so "

@@ -22,7 +22,8 @@ class Move(NamedTuple):
     ``define`` adds a slot by its factor's `forward` rule, and ``flat`` adds one without a factor.
     ``alias`` pins a copy. ``constrain`` makes a `forward` rule's residual a reading of zero,
     ``observe`` does so for a slot's partial data, and ``tilt`` applies a `tilted` rule.
-    ``correct`` puts a factor's true noise in place of the Gaussian that defined its slot.
+    ``correct`` puts a factor's true noise in place of the Gaussian that defined its slot. Counts
+    with gaps are tilted by their data first, and then defined only in their gaps.
     """
 
     kind: Literal["define", "flat", "alias", "constrain", "observe", "tilt", "correct"]
@@ -136,9 +137,12 @@ def _moves(
         factors[each] = child, [x.current if x in aliases else x for x in each.reals if x != child]
     for factor, slot in parents_first(factors, fresh, "sweeps"):
         if slot is not None:
+            seen = slot.name in grounding.observed
+            counted = seen and factor is not None and factor.factor.counts
+            moves += [Move("tilt", factor)] * counted
             moves.append(Move("flat", slot) if factor is None else Move("define", factor))
             moves += [Move("alias", alias) for alias in aliases if alias.current == slot]
-            moves += [Move("observe", slot)] * (slot.name in grounding.observed)
+            moves += [Move("observe", slot)] * (seen and not counted)
         elif factor is not None:
             name, _ = factor.factor.rule("forward", "tilted", needed=_need(factor))
             move = Move("constrain" if name == "forward" else "tilt", factor)

@@ -1,7 +1,7 @@
 """The joint messages that cross from slice to slice."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,15 +20,22 @@ from factorgraph.messages.discrete import (
 )
 from factorgraph.messages.gaussian import Moments, Root, Rooted, anchored
 
+if TYPE_CHECKING:
+    from factorgraph.messages.votes import Votes
+
 #: The number of axes of each field of a `Root` or `Moments` that are not modes.
 _CORE = {"mean": 1, "flat": 1, "root": 2, "cov": 2, "free": 2}
 
 
 class Forward(NamedTuple):
-    """The belief about a frontier given the data so far. Either part may be None."""
+    """The belief about a frontier given the data so far. Any part may be None.
+
+    A filter keeps `votes` where readings have heavy tails.
+    """
 
     weights: Potential | None
     state: Root | None
+    votes: "Votes | None" = None
 
 
 class Backward(NamedTuple):
@@ -61,7 +68,7 @@ def backward_message(
 
 def nothing_more(frontier: Frontier, message: Forward, noise: Array = None) -> Backward:
     """Return the backward message at the end of the data, or with `noise` a draw of its reals."""
-    weights, state = message
+    weights, state, _ = message
     source = state and state.prior()
     if source and noise is not None:
         source = Moments(noise, 0.0 * source.cov, source.free)

@@ -38,6 +38,8 @@ class Store:
         self.along, self.shared, self.history = grounding.along, shared, history
         #: Whether the forward pass maximises, and so needs no plain weights.
         self.by_max = False
+        #: The shapes of any votes in a forward message.
+        self.votes: Tree = None
         self.labels = SlotNaming(grounding.template)
         self._steps: Counter[Frontier] = Counter()
         self._earlier: dict[range, Frontier] = {}
@@ -57,7 +59,7 @@ class Store:
         weights = Potential(frontier.discretes, table, Spec(), None if self.by_max else table)
         flat = Spec((*lead, n), bool, self.shared) if frontier.flat else None
         state = Root(Spec((*lead, n)), Spec((*lead, n, n), float, self.shared), flat)
-        like = Forward(weights if frontier.discretes else None, state if n else None)
+        like = Forward(weights if frontier.discretes else None, state if n else None, self.votes)
         view = ForwardFamily(self.labels, frontier)
         return self.edge("forward", frontier, like, self.history, view).at(
             {self.along: Shift(shift)}

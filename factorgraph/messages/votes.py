@@ -1,0 +1,96 @@
+"""Letting later readings outvote the outliers that a filter has settled on.
+
+A belief that rests on n readings with heavy tails has heavy tails itself: calling them all outliers
+costs n times what rejecting one more does. A Gaussian forgets that, so the filter counts. Once the
+rejected readings have caught up, and if the prior allows what they say, the belief is widened to
+hold both accounts, and the next readings decide.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from factorgraph.engine import linalg
+from factorgraph.engine.tree import Array
+from factorgraph.messages.gaussian import Gaussian, Root, stack
+from factorgraph.messages.sources import Reweighted, marginals
+
+#: A residual of this many standard deviations counts half as rejected.
+REJECTED = 5.0
+#: The variance of a flat belief, and the squared correlation that counts as none.
+FLAT, UNRELATED = 1e200, 1e-12
+
+
+class Votes(NamedTuple):
+    """For each output: by how many readings the belief `leads`, less the one that it began with.
+
+    `rejected` is the last residual that was rejected, and `widest` the widest prior of any reading.
+    """
+
+    leads: Array
+    rejected: Array
+    widest: Array
+
+
+class Misfit(NamedTuple):
+    """Residuals, the nats that each `costs`, and their noise's `width`: zero without a reading."""
+
+    residual: Gaussian
+    costs: Array
+    width: Array
+
+
+def counted(
+    old: Votes | None,
+    priors: Sequence[Gaussian],
+    misfits: Sequence[Misfit],
+    kept: Sequence[Gaussian],
+) -> tuple[Gaussian, Reweighted, Votes]:
+    """Count one step's readings. Return a vector, the new belief about its sources, and the votes.
+
+    `priors` are the residuals before the readings, and `kept` is what later steps will read.
+    """
+    whole, p = stack([*(x.residual for x in misfits), *kept]), sum(x.size for x in priors)
+    costs, width = (linalg.join([x[i] for x in misfits], -1) for i in (1, 2))
+    leads, last, widest = old or Votes(*np.zeros((3, p)))
+    masks = [whole.flat.get(s, np.zeros(x.shape[-2], bool)) for s, x in whole.roots.items()]
+    flat = linalg.join(masks, -1)
+    roots = np.where(flat[..., None], 0.0, linalg.join([*whole.roots.values()], -2, 2))
+    spread = (roots * roots).sum(-2) + 1e-200
+    units, mean, seen = roots / np.sqrt(spread)[..., None, :], whole.mean[..., :p], width > 0
+    own, variance = units[..., :p], spread[..., :p]
+    squares = np.where(seen, mean * mean / (width * width + variance), 0.0)
+    rejected = 1 - 1 / (1 + np.minimum(squares / REJECTED**2, 1e9) ** 4)
+
+    def most(x: Array) -> Array:  # the modes share one count
+        return x.reshape(-1, p).max(0)
+
+    prior = most(np.where(seen, linalg.join([*map(_variance, priors)], -1), 0.0))
+    widest, accepted = np.maximum(widest, prior), np.where(seen, 1 - rejected, 0.0)
+    # A reading speaks for every output, by their squared correlation.
+    support = most((own * (((own * accepted[..., None, :]) @ own.mT) @ own)).sum(-2))
+    against, miss = -most(-rejected), most(mean)
+    unlike = np.minimum(abs(miss - last) / (abs(miss) + 1e-200), 0.5)
+    leads = leads + support - np.where(2 * prior > widest, np.minimum(support, 1.0), 0.0)
+    leads = np.maximum(leads - against * np.where(last == 0, 0.0, 1 - unlike), -1.0)
+    odds = rejected * np.exp(np.minimum(-leads * costs - mean * mean / (2 * widest + 1e-200), 0.0))
+    chosen = 1.0 * (np.arange(p) == np.argmax(odds, -1)[..., None])
+    odds, distance = (np.vecdot(chosen, x) for x in (odds, mean / np.sqrt(variance)))
+    share, along = odds / (1 + odds), np.matvec(own, chosen)
+    # Which of the earlier readings misled is not known, so all that they bear on is widened.
+    related = np.vecmat(along, units) ** 2 > UNRELATED
+    touched = (np.where(related[..., None, :], units * units, 0.0) > UNRELATED).any(-1)
+    wider = np.sqrt(1 + share * (1 - share) * distance * distance)[..., None]
+    root = np.where(touched, wider, 1.0)[..., None] * np.eye(flat.shape[-1])
+    belief = Root(-(share * distance)[..., None] * along, root, flat if whole.flat else None)
+    leads = leads * (1 - most(2 * share[..., None] * related[..., :p]))
+    votes = Votes(leads, np.where(against > 0.5, miss, last), widest)
+    return whole, Reweighted(np.log1p(odds), belief, 0), votes
+
+
+def _variance(x: Gaussian) -> Array:
+    found = marginals(x)[1]
+    for source, flat in x.flat.items():
+        found = np.where((flat[..., None] & (x.roots[source] != 0)).any(-2), FLAT, found)
+    return found

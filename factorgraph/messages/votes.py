@@ -33,7 +33,7 @@ class Votes(NamedTuple):
     widest: Array
 
 
-class Misfit(NamedTuple):
+class Residuals(NamedTuple):
     """Residuals, the nats that each `costs`, and their noise's `width`: zero without a reading."""
 
     residual: Gaussian
@@ -44,7 +44,7 @@ class Misfit(NamedTuple):
 def counted(
     old: Votes | None,
     priors: Sequence[Gaussian],
-    misfits: Sequence[Misfit],
+    misfits: Sequence[Residuals],
     kept: Sequence[Gaussian],
 ) -> tuple[Gaussian, Reweighted, Votes]:
     """Count one step's readings. Return a vector, the new belief about its sources, and the votes.

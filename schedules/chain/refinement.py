@@ -44,7 +44,7 @@ MOST_WEIGHTINGS, UNDAMPED = 20, 3
 Matched = tuple[tuple[Instance, ...], Axes]
 
 
-class Progress(NamedTuple):
+class PassCount(NamedTuple):
     """The number of `passes` so far, and how many of them have `matched` moments."""
 
     passes: Array
@@ -66,7 +66,7 @@ class Refinement:
         kinds = {key: kind for each in moves.values() for key, kind in each.items()}
         heavy = {k for k, kind in kinds.items() if kind == "tilt" and k[0][0].factor.heavy_tailed}
         self._weighs, own = bool(heavy), binding.arrangement.dims(False)
-        like: Any = Progress(Spec(), Spec())
+        like: Any = PassCount(Spec(), Spec())
         view = Arrays(
             lambda x: {k: binding.context.store.labels.array(v, ()) for k, v in x._asdict().items()}
         )
@@ -177,7 +177,7 @@ def _ahead(
     weights: Array,
     filtered: dict[str, Array],
     old: dict[str, Array],
-    progress: Progress,
+    progress: PassCount,
     largest: Array,
 ) -> tuple[dict[str, Array], Array]:
     """Divide the smoothed belief about an argument by the filtered one, unless that is certain.
@@ -198,9 +198,9 @@ def _ahead(
     return new, np.maximum(largest, change.max())
 
 
-def _judge(weighs: bool, progress: Progress, change: Array) -> tuple[Progress, Array, Array]:
+def _judge(weighs: bool, progress: PassCount, change: Array) -> tuple[PassCount, Array, Array]:
     """Count a pass, start measuring anew, and tell whether the beliefs have settled."""
     passes, matched = progress
     weighed = (matched > 0) | (change < WEIGHTS_SETTLED) | (passes >= MOST_WEIGHTINGS)
-    after = Progress(passes + 1, matched + (weighed | (not weighs)))
+    after = PassCount(passes + 1, matched + (weighed | (not weighs)))
     return after, np.zeros(()), (matched > 0) & ~(change >= SETTLED)

@@ -29,8 +29,8 @@ from factorgraph.options import require_count, require_size
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.gauss_newton.binding import ITERATION, in_numpy, with_outputs
-from factorgraph.schedules.gauss_newton.tangents import Tangents, _slopes, _unknown
-from factorgraph.schedules.junction.binding import Marginals, _run, pattern_key
+from factorgraph.schedules.gauss_newton.tangents import Tangents, as_unknown, slopes_by
+from factorgraph.schedules.junction.binding import Marginals, both_passes, pattern_key
 from factorgraph.schedules.junction.equations import GroupEquations
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
 from factorgraph.schedules.junction.plan import TreePlan
@@ -94,11 +94,16 @@ class StandInEquations(Tangents):
         logs = log_mass + np.where(root > 0, np.log(root + (root == 0)) - HALF_LOG_TWO_PI, 0.0)
         return Rows(values, extent, np.zeros(at.shape, bool), logs.sum(-1, keepdims=True))
 
+    @functools.cached_property
+    def given(self) -> np.ndarray:
+        """Which of `cells` have data for the whole batch."""
+        return self._read_cells[self.cells]
+
     def line(self, evidence: Evidence) -> tuple[Array, Array]:
         """Return the terms' arguments where the unknown cells are zero, and their slopes."""
         values, ports = self._ports(evidence, slice(None))
         x, lead = self.group.factor.rules.argument(**ports), (len(evidence.states), -1, self.height)
-        slopes = _slopes(x, values, self.hidden)
+        slopes = slopes_by(x, values, self.hidden)
         offset = np.broadcast_to(x.mean, (len(values[0]), self.height)).reshape(lead)
         slopes = np.broadcast_to(slopes, (len(values[0]), *slopes.shape[-2:]))
         return offset, slopes.reshape(*lead, slopes.shape[-1])
@@ -118,10 +123,10 @@ class StandInEquations(Tangents):
     def _ports(self, evidence: Evidence, instances: slice) -> tuple[list[Any], dict[str, Any]]:
         values, numbers = self._inputs(evidence._replace(point=evidence.readings), instances)
         ends = np.cumsum([0, *(values[column].shape[-1] for column in self.hidden)])
-        known = np.tile(self._read_cells[self.cells[instances]], (len(evidence.states), 1))
+        known = np.tile(self.given[instances], (len(evidence.states), 1))
         for i, column in enumerate(self.hidden):
             values[column] = np.where(known[:, ends[i] : ends[i + 1]], values[column], 0.0)
-        return values, self.group.ports(_unknown(values, self.hidden), numbers, 1)
+        return values, self.group.ports(as_unknown(values, self.hidden), numbers, 1)
 
     def _require_rule(self, group: Group) -> None:
         if not group.factor.has.stand_in:
@@ -228,11 +233,11 @@ class Propagation(Binding):
 
     def _advance(self, status: Status, *old: StandIns) -> tuple[Any, ...]:
         trees, change, moments = self._trees, np.zeros(len(status.rate)), []
-        joints = _run(trees.joints, self._replaced(old), None)[1] if old else []
+        joints = both_passes(trees.joints, self._replaced(old), None)[1] if old else []
         for x, joint, places, (offset, slopes), own in zip(
             trees.groups, joints, trees.places, self._lines, old, strict=True
         ):
-            unknown = np.where(x._read_cells[x.cells], 0.0, joint.mean[:, places])
+            unknown = np.where(x.given, 0.0, joint.mean[:, places])
             mean = offset + np.matvec(slopes, unknown)
             spread = np.vecdot(slopes @ joint.cov[:, places], slopes)
             spread = np.maximum(spread, 1e-20 * mean * mean + 1e-200)

@@ -132,11 +132,11 @@ class Tangents(GroupEquations):
 
     def _by_terms(self, evidence: Evidence, instances: Instances, near: np.ndarray) -> Rows:
         values, numbers = self._inputs(evidence, instances)
-        ports = self.group.ports(_unknown(values, self.hidden), numbers, 1)
+        ports = self.group.ports(as_unknown(values, self.hidden), numbers, 1)
         x, log, slope, weight, curvature = self.group.factor.rules.second_order(**ports)
         bent = np.maximum(curvature, LEAST_CURVATURE * weight)
         root = np.sqrt(np.where(near.repeat(len(values[0]) // len(near))[:, None], bent, weight))
-        matrix = root[..., None] * _slopes(x, values, self.hidden)
+        matrix = root[..., None] * slopes_by(x, values, self.hidden)
         right = np.where(root > 0, slope / root, 0.0)
         extent = abs(right) + root * x.extent.mean
         rows = Rows(
@@ -206,11 +206,11 @@ def _tangent(
     group: Group, hidden: Sequence[int], values: list[Array], numbers: list[Array]
 ) -> Rows:
     """Return the rows of one instance: the tangent's prediction of the child, less the child."""
-    factor, ports = group.factor, group.ports(_unknown(values, hidden), numbers, 0)
+    factor, ports = group.factor, group.ports(as_unknown(values, hidden), numbers, 0)
     child = ports.pop(factor.child or "")
     miss = gaussian(factor.rules.tangent(**ports) - child)
     offset = miss.mean if factor.periods is None else wrapped(miss.mean, factor.periods)
-    slopes, root = _slopes(miss, values, hidden), miss.roots.get(OWN, np.zeros((1, miss.size)))
+    slopes, root = slopes_by(miss, values, hidden), miss.roots.get(OWN, np.zeros((1, miss.size)))
     rows = whitened(Residual(slopes, offset, root))
     at = join([*(abs(values[c]) for c in hidden), np.ones(1)], -1)
     # The prediction is about as large as the child, and loses as many digits.
@@ -220,14 +220,14 @@ def _tangent(
     return _weighed(rows._replace(extent=join([rows.extent[..., :-1], size[..., None]], -1, 2)))
 
 
-def _unknown(values: Sequence[Array], hidden: Sequence[int]) -> list[Any]:
+def as_unknown(values: Sequence[Array], hidden: Sequence[int]) -> list[Any]:
     """Return the columns' values, with a source of unit slope in each hidden one."""
     return [
         Gaussian.of(x, {c: np.eye(x.shape[-1])}) if c in hidden else x for c, x in enumerate(values)
     ]
 
 
-def _slopes(x: Gaussian, values: Sequence[Array], hidden: Sequence[int]) -> Array:
+def slopes_by(x: Gaussian, values: Sequence[Array], hidden: Sequence[int]) -> Array:
     return join([x.roots.get(c, np.zeros((values[c].shape[-1], x.size))) for c in hidden], -2, 2).mT
 
 

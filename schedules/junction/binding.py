@@ -133,7 +133,7 @@ class Marginals(TreeBinding):
     def solve(self, problem: Problem, compiled: bool | None = None) -> TreePosterior:
         """Run both passes."""
         plan, self._stand_in = self._stand_in or self.plan, None
-        total, (found,), flat = _run(plan, problem, compiled)
+        total, (found,), flat = both_passes(plan, problem, compiled)
         return self._posterior(plan, problem, total, found, flat)
 
     def result(self, problem: Problem, workspace: Workspace) -> TreePosterior:
@@ -159,7 +159,7 @@ class Marginals(TreeBinding):
         asked = [question.sites for question in questions]
         key = self, *((sites.shape, sites.tobytes()) for sites in asked)
         plan = problem.template.bound(key, lambda: self.plan.asking(asked))
-        found = _run(plan, problem, problem.compiled)[1]
+        found = both_passes(plan, problem, problem.compiled)[1]
         return [each.belief(problem, *x) for each, x in zip(questions, found, strict=True)]
 
     def samples(self, problem: Problem, n: int | None, seed: Any) -> Any:
@@ -209,7 +209,7 @@ class Best(TreeBinding):
         )
 
 
-def _run(
+def both_passes(
     plan: TreePlan, problem: Problem, compiled: bool | None
 ) -> tuple[np.ndarray, list[FlatBeliefs], list[int]]:
     """Return the log evidence, the beliefs that the plan is for, and any sites left flat."""
@@ -222,6 +222,6 @@ def _run(
         try:
             parts.append([results.marginals(*run)] if plan.asked is None else results.joints(*run))
         except passes.UnstableError:
-            return _run(plan.two_way, problem, compiled)
+            return both_passes(plan.two_way, problem, compiled)
         flat += plan.flat_sites(loaded)
     return np.concatenate(totals), [*map(results.joined, zip(*parts, strict=True))], flat

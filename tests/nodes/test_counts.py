@@ -340,3 +340,109 @@ def test_group_effects_leave_a_shared_intercept_as_unsure_as_it_is():
     assert np.allclose(
         [post["shared"].mean, post["shared"].var], [[np.log(2e4)], [1 / 3]], atol=1e-3
     )
+
+
+@pytest.mark.parametrize("prior", [1e4, None])
+def test_outliers_that_come_first_are_outvoted(prior, tmp_path):
+    xs, y = np.linspace(-6, 36, 700), np.array([30, 30.2, 0.1, -0.3, 0.4, 0.2, 0, -0.2, 0.3])
+    first = stats.norm.pdf(xs, 0, prior**0.5) if prior else np.ones(len(xs))
+    logs, g = KINDS["student"][1](y[:, None], xs), level(KINDS["student"][0], prior)
+    expected = on_a_grid(xs, first, stats.norm(0, 0.1**0.5).pdf, logs)
+    assert_near(fg.infer(g, {"y": y}, compiled=False), expected, 0.06, 0.05)
+    filtered = fg.infer(g, {"y": y}, schedules.Filter(), compiled=False)["x"]
+    assert filtered.std[3] > 10, "two readings against two"
+    assert abs(filtered.values[-1, 0] - expected[0][-1]) < 0.2 * expected[1][-1]
+    live = fg.stream(g, compiled=False)
+    for reading in y[:3]:
+        live.update({"y": reading})
+    fg.save(live, tmp_path / "live.nc")
+    live = fg.load(tmp_path / "live.nc")
+    assert np.allclose([live.update({"y": x})["x"].values for x in y[3:]], filtered.values[3:])
+
+
+def test_a_filter_finds_a_trend_behind_a_wild_first_reading():
+    g = fg.Graph()
+    x, y = g.real("x", 2, over="time"), g.real("y", over="time")
+    g.add(Normal(x, np.array([[1.0, 1], [0, 1]]) @ x.prev, cov=1e-4), StudentT(y, x[0], 0.1, 4))
+    found = fg.infer(g, {"y": [1e5, *range(1, 8)]}, schedules.Filter(), compiled=False)
+    assert np.allclose(found["x"].values[-1], [7, 1], atol=0.02)
+
+
+def test_sound_sensors_outvote_one_that_is_stuck():
+    y = np.zeros((8, 3))
+    y[0, 0], y[2:, 1] = -1e4, 50.0
+    g = level(KINDS["student"][0], None, size=3)
+    found = fg.infer(g, {"y": y}, schedules.Filter(), compiled=False)["x"]
+    assert abs(found.values).max() < 0.1 and found.std.max() < 0.7
+
+
+def test_a_robust_regression_does_not_depend_on_which_reading_is_wild():
+    rng = np.random.default_rng(0)
+    X = np.c_[np.ones(30), rng.normal(size=30)]
+    y = X @ [1, 2] + 0.3 * rng.standard_t(3, 30)
+    y[:3] = 1e6, -300, np.nan
+    points = np.stack(np.meshgrid(*np.linspace([0.5, 1.5], [1.5, 2.5], 51).T), -1).reshape(-1, 2)
+    logs = np.nansum(stats.t.logpdf(y, 3, points @ X.T, 0.3), 1)
+    g = fg.Graph()
+    post = fg.infer(g.add(StudentT(g.real("y", 30), X @ g.real("b", 2), 0.3, 3)), {"y": y})
+    assert np.allclose(post["b"].values, special.softmax(logs) @ points, atol=2e-3)
+    assert np.isclose(post.log_evidence, special.logsumexp(logs) + 2 * np.log(0.02), atol=0.02)
+
+
+@pytest.mark.parametrize("node", [Poisson, Binomial])
+def test_fifty_group_effects_agree_with_quadrature_alone_and_in_a_batch(node):
+    rng, group = np.random.default_rng(0), np.arange(300) % 50
+    peer = {Poisson: lambda x: stats.poisson(np.exp(x))}.get(
+        node, lambda x: stats.bernoulli(special.expit(x))
+    )
+    y = 1.0 * peer(rng.normal(size=50)[group]).rvs((2, 300), random_state=rng)
+    y[0, ::17] = np.nan
+    g = fg.Graph()
+    effect, shared = g.real("effect", over="group"), g.real("shared")
+    g.add(Normal(effect, 0.0, cov=1.0), node(g.real("y", over="case"), shared + effect.at(group)))
+    xs, levels = np.arange(-7, 7, 0.05), np.arange(-1.5, 1.5, 0.02)
+    each = np.exp(np.nansum(peer(xs).logpmf(y[0, :, None]).reshape(6, 50, -1), 0))
+    logs = np.log(each @ stats.norm.pdf(xs[:, None], levels) * 0.05).sum(0)
+    weights, post = special.softmax(logs), fg.infer(g, {"y": y[0]})
+    std = np.sqrt(weights @ (levels - weights @ levels) ** 2)
+    assert post.converged and np.isclose(post["shared"].std.item(), std, rtol=0.02)
+    assert abs(post["shared"].values.item() - weights @ levels) < 0.02 * std
+    assert np.isclose(post.log_evidence, special.logsumexp(logs) + np.log(0.02), atol=0.3)
+    both = fg.infer(g, {"y": xr.DataArray(y, dims=("run", "case"))})
+    assert np.allclose(both["effect"].values[0], post["effect"].values, atol=1e-4)
+
+
+def test_a_count_that_is_read_later_keeps_its_likelihood_beside_a_gap():
+    g, y = level(lambda y, x: Poisson(y, x - 0.1 * y.prev)), [1, 0, 0, 9, 0]
+    whole, gappy = (fg.infer(g, {"y": x}, compiled=False) for x in (y, [*y, np.nan]))
+    assert np.allclose(gappy["x"].values[:-1], whole["x"].values)
+    assert np.isclose(gappy.log_evidence, whole.log_evidence)
+    future = whole.forecast(2)
+    rate = np.exp(whole["x"].values[-1, 0] + (whole["x"].var.values[-1, 0] + 0.1) / 2)
+    draws = future.sample(2000, seed=0)["y"].values[..., 0]
+    assert np.isclose(future["y"].values[0, 0], rate) and (draws % 1 == 0).all()
+    assert np.isclose(draws[:, 0].mean(), rate, rtol=0.06)
+
+
+def test_counts_that_are_split_among_factors_act_as_separate_variables():
+    y = np.array([[1, 2], [np.nan, 3], [4, np.nan]])
+    one, two = level(lambda y, x: Poisson(y[0], x), size=2), level(Poisson)
+    one.add(Binomial(one["y"][1], one["x"], 5))
+    two.add(Binomial(two.real("z", over="time"), two["x"], 5))
+    found = fg.infer(one, {"y": y}, compiled=False)
+    expected = fg.infer(two, {"y": y[:, 0], "z": y[:, 1]}, compiled=False)
+    for a, b in ((found, expected), (found.forecast(1), expected.forecast(1))):
+        assert np.allclose(a["y"].var, np.c_[b["y"].var, b["z"].var])
+    assert (fg.sample(one, sizes={"time": 3}, seed=0, compiled=False)["y"] % 1 == 0).all()
+
+
+def test_a_smoother_refines_counts_under_hidden_modes():
+    g = fg.Graph()
+    s, x = g.discrete("s", 2, over="time"), g.real("x", over="time")
+    g.add(Categorical(s, [0.7, 0.3]), Normal(x.first, 0, cov=100.0), Normal(x, x.prev, cov=0.1))
+    g.add(Poisson(g.real("y", over="time"), x + fg.select([0.0, 0.7], s)))
+    xs, y = np.linspace(-12, 6, 300), np.array([0, 0, 0, 0, 3, 1, 0, 2])
+    each = [stats.poisson.pmf(y[:, None], np.exp(xs + offset)) for offset in (0.0, 0.7)]
+    logs = np.log(0.7 * each[0] + 0.3 * each[1] + 1e-300)
+    expected = on_a_grid(xs, stats.norm.pdf(xs, 0, 10), stats.norm(0, 0.1**0.5).pdf, logs)
+    assert_near(fg.infer(g, {"y": y}, compiled=False), expected, 0.05, 0.1)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from factorgraph.messages.quadratic import Quadratic
     from factorgraph.messages.sigma_points import Linearisation
     from factorgraph.messages.sources import Ahead, Reweighted
-    from factorgraph.messages.votes import Residuals
+    from factorgraph.messages.votes import Misfits
 
 #: The rules that schedules call on arrays, and so may trace.
 TRACED = (
@@ -87,7 +87,7 @@ class InferenceRules(Protocol):
         It has the term's moments under the `cavity`. Without a reading its variance is infinite.
         """
 
-    def misfit(self, members: int = 0, **ports: "Gaussian | Array") -> "Residuals":
+    def misfit(self, members: int = 0, **ports: "Gaussian | Array") -> "Misfits":
         """Return how far the readings lie from the belief, for a factor that is `heavy_tailed`."""
 
     def outgoing(

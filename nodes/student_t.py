@@ -10,7 +10,7 @@ from factorgraph.expressions import affine, coefficient
 from factorgraph.learning import Cells, Design, Pinned, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import Ahead, GaussianSite, Reweighted, one_at_a_time
-from factorgraph.messages.votes import Residuals
+from factorgraph.messages.votes import Misfits
 from factorgraph.nodes.custom import scalar
 from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
 
@@ -116,11 +116,11 @@ class StudentT(Independent):
         sites = sites._replace(value=sites.value - constant)
         return x, one_at_a_time(x, scalar.match, likelihood, seen, sites, ahead)
 
-    def misfit(self, members: int = 0, **ports: Any) -> Residuals:
+    def misfit(self, members: int = 0, **ports: Any) -> Misfits:
         """The residuals, how far the log density at each mean is below its peak, and the scale."""
         x, noise, _, seen = self._terms_by_output(members, ports)
         zero = np.zeros(x.size)
-        return Residuals(x, zero - noise.log(x.mean), np.where(seen, noise.scale + zero, 0.0))
+        return Misfits(x, zero - noise.log(x.mean), np.where(seen, noise.scale + zero, 0.0))
 
     def draw(self, noise: Array, mean: Array, scale: Array, dof: Array) -> Array:
         """Bailey's polar method. The noise's first digits give the radius, the rest the angle."""

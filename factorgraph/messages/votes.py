@@ -33,7 +33,7 @@ class Votes(NamedTuple):
     widest: Array
 
 
-class Residuals(NamedTuple):
+class Misfits(NamedTuple):
     """Residuals, the nats that each `costs`, and their noise's `width`: zero without a reading."""
 
     residual: Gaussian
@@ -44,7 +44,7 @@ class Residuals(NamedTuple):
 def counted(
     old: Votes | None,
     priors: Sequence[Gaussian],
-    misfits: Sequence[Residuals],
+    misfits: Sequence[Misfits],
     kept: Sequence[Gaussian],
 ) -> tuple[Gaussian, Reweighted, Votes]:
     """Count one step's readings. Return a vector, the new belief about its sources, and the votes.

@@ -85,6 +85,7 @@ STORED = {
     "Surprising": "schedules.debugging.conditions:Surprising",
     "Exact": "schedules.routing:Exact",
     "GaussNewton": "schedules.gauss_newton.schedule:GaussNewton",
+    "JointPropagation": "schedules.gauss_newton.propagation:JointPropagation",
     "JunctionTree": "schedules.junction.schedule:JunctionTree",
     "Fit": "schedules.fitting.result:Fit",
     "Atlas": "models.identification.atlas:Atlas",

@@ -173,7 +173,7 @@ class Independent(Factor):
         if not isinstance(terms.argument, Gaussian):
             x = terms.argument + np.zeros(self.size)
             terms = terms._replace(argument=Gaussian.of(x, {OWN: np.zeros((1, self.size))}))
-        if terms.argument.size < self.size:
+        if any(root.shape[-1] < self.size for root in terms.argument.roots.values()):
             terms = terms._replace(argument=terms.argument.scaled(np.ones(self.size)))
         return _end_to_end(terms, members, self.size) if members else terms
 

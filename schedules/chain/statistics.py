@@ -48,7 +48,10 @@ class StatisticsBinding(ChainBinding):
         line: timeline.Timeline,
     ) -> None:
         super().__init__(problem, line)
-        self._learners = learners(problem.template)
+        # A gap in counts that others read has no density, so the evidence is then differenced.
+        read = {x.defines.variable for x in problem.template.counting if x.defines}
+        gappy = any(v in read and v.name in problem.observed for v in self.grounding.hidden)
+        self._learners = {} if gappy else learners(problem.template)
         places = {learner.factor: i for i, learner in self._learners.items()}
         learning = [
             (each, self._learners[places[each.factor]])
@@ -65,7 +68,7 @@ class StatisticsBinding(ChainBinding):
             key = places[tally.instance.factor], tally.adjoint
             self._tallies.setdefault(key, []).append(tally)
         self._idle = self._learners.keys() - {i for i, _ in self._tallies}
-        self._sizes = {dim: n for tally in tallies for dim, n in tally.sizes.items()}
+        self.sizes |= {dim: n for tally in tallies for dim, n in tally.sizes.items()}
         if adjoint:
             self.plan(collapse, [], None)
             self.context.lines = KeptLines(self.grounding.along)
@@ -73,14 +76,9 @@ class StatisticsBinding(ChainBinding):
             back = self._disturbances(disturbances.DisturbancePass(self.context, tallies))
         else:
             self.plan(collapse, [*map(_query, tallies)], None)
+            forth = self.forward_passes(self.forward, smoother)
             back = self.smoothing(smoother)
-            forth = self.sweep(lambda phase: self.forward(phase).sends)
         self.assemble(forth + back)
-
-    def load(self, problem: Problem) -> Workspace:
-        """Return a workspace that holds a problem's data and numbers, and sums of zero."""
-        sizes = {self.grounding.along: 1, **self._sizes, **problem.axes.sizes}
-        return self.runner.workspace(sizes, self.port_inputs.load(problem))
 
     def rerunner(self) -> Callable[[Problem, bool | None], Workspace]:
         """Return a `run` that keeps a small workspace, as it takes longer to make than to fill."""
@@ -95,6 +93,8 @@ class StatisticsBinding(ChainBinding):
                 f"There is no likelihood to maximise: nothing pins down {', '.join(sorted(names))} "
                 "along some direction of a flat prior. Give it a prior or more data."
             )
+        if self.refinement:
+            self.refinement.converged(workspace)
         sums: dict[int, Sums] = {i: self._learners[i].empty() for i in self._idle}
         adjoints: dict[int, Sums] = {}
         for (i, adjoint), tallies in self._tallies.items():

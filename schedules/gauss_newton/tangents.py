@@ -228,6 +228,7 @@ def as_unknown(values: Sequence[Array], hidden: Sequence[int]) -> list[Any]:
 
 
 def slopes_by(x: Gaussian, values: Sequence[Array], hidden: Sequence[int]) -> Array:
+    """Return the slopes of a vector by the columns that `as_unknown` gave sources."""
     return join([x.roots.get(c, np.zeros((values[c].shape[-1], x.size))) for c in hidden], -2, 2).mT
 
 

@@ -21,6 +21,7 @@ from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import warn_unconverged
+from factorgraph.factor import Factor
 from factorgraph.families import Arrays, scalar
 from factorgraph.labels import Axis
 from factorgraph.layout.sliced.grounding import Instance
@@ -37,6 +38,8 @@ from factorgraph.schedules.chain.forward import ForwardWork
 REFINEMENT, MOST_PASSES = "pass of refinement", 60
 #: Weights, and then moments, have settled once no belief moves by so many standard deviations.
 WEIGHTS_SETTLED, SETTLED = 0.3, 0.01
+#: One pass is enough for counts if the filter leaves no log rate or logit a larger variance.
+NARROW = 0.25
 #: The most passes that find weights, and the number that match moments before damping sets in.
 MOST_WEIGHTINGS, UNDAMPED = 20, 3
 
@@ -139,7 +142,7 @@ class Refinement:
             whole = Derived(_rooted, belief)
             vectors = {slot: Derived(lambda x, at=at: x[at], whole) for slot, at in places.items()}
             ports = plates.ports(port_inputs, members, modes, vectors)
-            rule = functools.partial(_ahead, first.factor.rules.argument)
+            rule = functools.partial(_ahead, first.factor)
             weights = Derived(lambda joint: joint.weights and joint.weights.values, belief)
             args = [ports, weights, filtered, ahead, self._progress, self._change]
             return [wire("look ahead", rule, args, (ahead, self._change), source=first.factor)]
@@ -172,7 +175,7 @@ def _rooted(joint: Joint) -> Any:
 
 
 def _ahead(
-    argument: Any,
+    factor: Factor,
     ports: dict[str, Any],
     weights: Array,
     filtered: dict[str, Array],
@@ -184,7 +187,7 @@ def _ahead(
 
     Also return the largest change so far in a smoothed belief.
     """
-    (mean, var), before = marginals(argument(**ports)), filtered["var"]
+    (mean, var), before = marginals(factor.rules.argument(**ports)), filtered["var"]
     unsure = (before > 1e-18 * mean * mean + 1e-190) & (var > 0)
     slope, precision = (mean - filtered["mean"]) / before, 1 / var - 1 / before
     precision = np.where(abs(precision) * var > FAINT, precision, 0.0)  # or it may be round-off
@@ -192,6 +195,8 @@ def _ahead(
     slope = slope + kept * (old["slope"] - old["precision"] * step - slope)
     precision = precision + kept * (old["precision"] - precision)
     change = np.maximum(abs(step) / np.sqrt(var), abs(np.sqrt(old["spread"] / var) - 1))
+    if factor.counts:  # there is nothing to compare the first pass with
+        change = np.where(progress.passes == 0, SETTLED * before / NARROW, change)
     change = np.where(unsure, change * (1.0 if weights is None else weights[..., None]), 0.0)
     slope, precision = (np.where(unsure, x, 0.0) for x in (slope, precision))
     new = {"at": mean, "spread": var, "slope": slope, "precision": precision}
@@ -203,4 +208,4 @@ def _judge(weighs: bool, progress: PassCount, change: Array) -> tuple[PassCount,
     passes, matched = progress
     weighed = (matched > 0) | (change < WEIGHTS_SETTLED) | (passes >= MOST_WEIGHTINGS)
     after = PassCount(passes + 1, matched + (weighed | (not weighs)))
-    return after, np.zeros(()), (matched > 0) & ~(change >= SETTLED)
+    return after, np.zeros(()), ((matched > 0) | (not weighs)) & ~(change >= SETTLED)

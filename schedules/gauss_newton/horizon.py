@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from factorgraph import memory
 from factorgraph.data.problem import Problem, read_series
 from factorgraph.data.series import Series
 from factorgraph.engine import tree
@@ -38,6 +40,9 @@ from factorgraph.schedules.recurrence.snapshot import Snapshot
 from factorgraph.schedules.recurrence.stepper import Stepper
 from factorgraph.variables import TIME, Ref, Variable
 
+#: Roughly what one variable at one step of the window takes, in the plan and its rows.
+SITE_BYTES = 20_000
+
 
 class WindowMode(NamedTuple):
     """The mode of the window after so many `steps`, and how its search ended.
@@ -61,6 +66,8 @@ class HorizonStep(StepProgram):
     def __init__(self, recurrence: "MovingHorizon", problem: Problem) -> None:
         self.schedule, self.windows = recurrence.schedule, Horizon(problem, recurrence.lag)
         variables, length = problem.template.variables, self.windows.length
+        sites = sum(math.prod(self._shape(v).values()) for v in variables.values())
+        memory.require(SITE_BYTES * sites, f"A window of {length:,} steps", "Use a shorter lag.")
         data, recent = {}, {}
         for name in problem.observed:
             v = variables[name]

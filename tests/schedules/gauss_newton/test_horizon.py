@@ -153,6 +153,19 @@ def test_a_horizon_passes_over_outliers_and_follows_its_guess():
         assert_allclose(beliefs.window["y"].mean[1], 4, atol=0.1)
 
 
+def test_a_late_reading_joins_the_window_and_an_absurd_lag_is_refused():
+    every = rows(record())[:4]
+    prompt, late = (fg.stream(pendulum(), 2, NEWTON) for _ in range(2))
+    for t, row in enumerate(every):
+        right = prompt.update(row)
+        late.update({"u": row["u"]} if t == 2 else row)
+    assert_allclose(
+        late.observe({"y": every[2]["y"]}, time=2)["x"].mean, right["x"].mean, atol=1e-6
+    )
+    with pytest.raises(fg.TooLargeError, match="shorter lag"):
+        fg.stream(pendulum(), 10**9, NEWTON).update(every[0])
+
+
 def test_a_fit_raises_laplaces_evidence():
     g, data = pendulum(), record()
     fit = fg.fit(g, data, schedule=(how := schedules.GaussNewton({"x": [1.0, 0.0]})))

@@ -46,7 +46,7 @@ About = Sequence[Sequence[Ref]] | None
 class ParticleRunner(Runner):
     """Compiles sooner, since NumPy calls a user's function for one particle at a time."""
 
-    def __init__(self, program: Program, n: int) -> None:
+    def __init__(self, program: Program, n: int = 1) -> None:
         super().__init__(program)
         for i, send in enumerate(program.sends):
             self._efforts[i] *= 1 + n // 10 if getattr(send.source, "runs_users_code", False) else 1

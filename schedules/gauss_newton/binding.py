@@ -157,7 +157,8 @@ class ModeSearch(Binding):
         vars(found).update(
             vars(self.laplace.solve(Centred(**parts, point=point), problem.compiled))
         )
-        found.problem, found.point, found.search = Problem(**parts), point, self
+        found.problem, found.point = Problem(**parts), point
+        found.limits = self.iterations, self.tol
         found.exact = all(each.group.linear for each in self.plan.tangents)
         found.converged = bool((status == CONVERGED).all())
         found.iterations, found.residual = int(iterations.max()), float(length.max())
@@ -212,18 +213,17 @@ class LaplacePosterior(TreePosterior):
     """
 
     point: np.ndarray
-    search: ModeSearch
+    #: The `iterations` and `tol` of the search.
+    limits: tuple[int, float]
 
     def _extended(self, longer: Problem) -> "LaplacePosterior":
         self.require_unedited("A forecast")
-        old, new = self.search.plan.layout, Flat.of(longer).sites
+        old, new = self._plan.layout, Flat.of(longer).sites
         guess = np.full((len(self.point), new.cells), np.nan)
         for v in old.variables:
             past = self.point[:, old.cells_of(v.name)].reshape(-1, *old.shape(v), v.size)
             more = [(0, b - a) for a, b in zip(old.shape(v), new.shape(v), strict=True)]
             whole = np.pad(past, [(0, 0), *more, (0, 0)], constant_values=np.nan)
             guess[:, new.cells_of(v.name)] = whole.reshape(len(guess), -1)
-        found: LaplacePosterior = ModeSearch.of(
-            longer, guess, self.search.iterations, self.search.tol
-        ).solve(longer)
+        found: LaplacePosterior = ModeSearch.of(longer, guess, *self.limits).solve(longer)
         return found

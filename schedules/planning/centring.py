@@ -151,9 +151,9 @@ def size(cost: Array, totals: PassTotals, scales: Magnitudes) -> Array:
     return abs(cost) + 1e-3 * totals.giving + 1e-6 * np.minimum(scales.cost, 1.0)
 
 
-def settled(now: Centring, totals: PassTotals, scales: Magnitudes, tol: float) -> Array:
+def settled(now: Centring, totals: PassTotals, scales: Magnitudes, tol: Array) -> Array:
     """Tell whether the barrier is gone, and every bound has the slack that the search believes."""
-    within = np.where(now.yielding > 0, FEASIBLE, np.clip(1e-5 * tol, 1e-11, 1e-9))
+    within = np.where(now.yielding > 0, FEASIBLE, np.clip(1e-3 * tol, 1e-11, 0.3 * FEASIBLE))
     met = (totals.residual <= within * _yardstick(totals, scales)).all()
     closed = now.gap * totals.live <= _closed(now, tol) * now.size
     return (now.phase == RUNNING) & closed & met
@@ -174,6 +174,6 @@ def _yardstick(totals: PassTotals, scales: Magnitudes) -> Array:
     return totals.reach + np.minimum(scales.reach, 1.0)
 
 
-def _closed(now: Centring, tol: float) -> Array:
+def _closed(now: Centring, tol: Array) -> Array:
     """Return the share of the cost that the barrier may be left to add."""
     return np.maximum(tol**1.5, resolution(now))

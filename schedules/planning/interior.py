@@ -319,7 +319,9 @@ class InteriorPoint:
             return Gaussian.of(rules.point(stage, leg.state.mean, leg.inputs).mean, roots)
 
         def widen(found: Tree, leg: Leg, chances: Any, state: Gaussian) -> Tree:
-            later = rules.advance(stage, leg.state, leg.choice, chances, state).cov
+            # Each branch has a bound of its own, so the gaps between their means do not count.
+            centred = Gaussian.of(0 * state.mean, state.roots)
+            later = rules.advance(stage, leg.state, leg.choice, chances, centred).cov
             later = state.cov.reshape(n, n) if later is None else later
             return self.bounds.margins(found), later
 

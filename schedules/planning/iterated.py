@@ -40,6 +40,8 @@ HALVING, HALVINGS = "halving", 8
 FEWEST_RESTARTS, MOST_RESTARTS = 4, 12
 #: An attempt gives up once its steps have been damped this much without a gain.
 MOST_DAMPING = 1e3
+#: Branches that merge share a bound, and passes settle only slowly on which of them does the work.
+SHARED_TOL = 1e-5
 
 
 @dataclass(frozen=True)
@@ -395,7 +397,9 @@ class IteratedBinding(PlanBinding):
             size = np.where(free & ~engage, size, centring.size(now.cost, totals, scales))
             search = search._replace(size=size, saving=saving)
             tol = np.maximum(tol, np.where(free, 0.0, centring.resolution(search)))
-            met = (free & ~engage) | centring.settled(search, totals, scales, self.how.tol)
+            if self.branches and self.stage.constraints:
+                tol = np.maximum(tol, np.where(free, 0.0, SHARED_TOL))
+            met = (free & ~engage) | centring.settled(search, totals, scales, tol)
             search = centring.aimed(search, totals, scales, engage, resumed)
             met = met & (saving <= tol * size)
             rest = centring.yielded(search, totals, scales, now.cost, met)

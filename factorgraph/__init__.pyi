@@ -25,6 +25,9 @@ from .models.exchange import read_evidence as read_evidence
 from .models.exchange import to_networkx as to_networkx
 from .models.exchange import to_pgmpy as to_pgmpy
 from .models.exchange import write as write
+from .models.exchange.statespace import from_statespace as from_statespace
+from .models.exchange.statespace import kalman_gain as kalman_gain
+from .models.exchange.statespace import to_statespace as to_statespace
 from .results.posterior import Posterior as Posterior
 from .schedules.control.calls import plan as plan
 from .schedules.control.calls import start_plan as start_plan

@@ -25,17 +25,18 @@ def linear_gaussian(
     R: Any,
     *,
     B: Any = None,
+    D: Any = None,
     mean: Any = 0.0,
     cov: Any = None,
     names: Names = None,
     step: Any = None,
 ) -> Graph:
-    """Return ``x = A x.prev + B u.prev + N(0, Q)``, read as ``y = C x + N(0, R)``.
+    """Return ``x = A x.prev + B u.prev + N(0, Q)``, read as ``y = C x + D u + N(0, R)``.
 
     Parameters
     ----------
-    A, Q, C, R, B
-        The matrices. Without `B` there is no input.
+    A, Q, C, R, B, D
+        The matrices. Without `B` or the feedthrough `D` there is no input.
     mean, cov
         The prior of the first state; flat without `cov`.
     names
@@ -43,7 +44,7 @@ def linear_gaussian(
     step
         What one step of time is, as for `Graph`.
     """
-    return _linear(Graph(step=step), array, A, Q, C, R, B, None, mean, cov, names)
+    return _linear(Graph(step=step), array, A, Q, C, R, B, D, None, mean, cov, names)
 
 
 def hidden_markov(
@@ -91,6 +92,7 @@ def switching(
     R: Any,
     *,
     B: Any = None,
+    D: Any = None,
     b: Any = None,
     mean: Any = 0.0,
     cov: Any = None,
@@ -100,7 +102,7 @@ def switching(
 ) -> Graph:
     """Return `linear_gaussian` with its matrices picked by a Markov chain ``s``.
 
-    Each of `A`, `Q`, `C`, `R` and `B` is a matrix that the modes share, or a stack (k, rows,
+    Each of `A`, `Q`, `C`, `R`, `B` and `D` is a matrix that the modes share, or a stack (k, rows,
     columns) with one for each; `b` (k, n) adds an offset to the state. The rest is as for
     `hidden_markov` and `linear_gaussian`.
     """
@@ -110,7 +112,8 @@ def switching(
     def picked(matrix: Any) -> Expression:
         return select(matrix, s) if len(_shape(matrix)) == 3 else array(matrix)
 
-    return _linear(g, picked, A, Q, C, R, B, None if b is None else select(b, s), mean, cov, names)
+    offset = None if b is None else select(b, s)
+    return _linear(g, picked, A, Q, C, R, B, D, offset, mean, cov, names)
 
 
 def _linear(
@@ -121,6 +124,7 @@ def _linear(
     C: Any,
     R: Any,
     B: Any,
+    D: Any,
     offset: Expression | None,
     mean: Any,
     cov: Any,
@@ -131,11 +135,15 @@ def _linear(
     drift = picked(A) @ x.prev
     if offset is not None:
         drift += offset
-    if B is not None:
-        drift += picked(B) @ g.input("u", _names(B, -1, "u", x), over="time").prev
+    reading = picked(C) @ x
+    if B is not None or D is not None:
+        names = _names(D, -1, "u", y) if B is None else _names(B, -1, "u", x)
+        u = g.input("u", names, over="time")
+        drift = drift if B is None else drift + picked(B) @ u.prev
+        reading = reading if D is None else reading + picked(D) @ u
     if cov is not None:
         g.add(Normal(x.first, mean, cov))
-    return g.add(Normal(x, drift, picked(Q)), Normal(y, picked(C) @ x, picked(R)))
+    return g.add(Normal(x, drift, picked(Q)), Normal(y, reading, picked(R)))
 
 
 def _markov_chain(g: Graph, start: Any, P: Any, states: Names) -> Variable:

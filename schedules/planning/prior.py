@@ -9,6 +9,7 @@ from factorgraph.data.problem import Problem
 from factorgraph.data.series import Series
 from factorgraph.errors import ImproperError, ScheduleError
 from factorgraph.layout.flat.constraints import require_feasible
+from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.schedules.chain.schedules import Filter
 from factorgraph.schedules.planning import starts
 from factorgraph.schedules.planning.task import Task
@@ -17,6 +18,12 @@ from factorgraph.variables import Ref
 
 def started(task: Task) -> Task:
     """Return the task that starts from the prior's first step, with every decided input at zero."""
+    stage = task.stage
+    return replace(task, start=starts.assemble(stage, about(task, (*stage.modes, *stage.reals))))
+
+
+def about(task: Task, slots: Sequence[Slot]) -> list[starts.PartialBelief]:
+    """Return what the prior says of some slots at the first step."""
     data, stage = dict(task.given), task.stage
     for name in stage.decided:
         variable = task.template.variables[name]
@@ -29,13 +36,12 @@ def started(task: Task) -> Task:
         if problem.template.constrained:
             require_feasible(problem)
         prior = Filter().infer(problem)
-        partials = starts.from_posterior(prior, (*stage.modes, *stage.reals), step=0)
+        return starts.from_posterior(prior, slots, step=0)
     except (ImproperError, ScheduleError) as error:
         raise ScheduleError(
-            f"The plan needs to know where {[*stage.modes, *stage.reals]} start. Pass start=. "
+            f"The plan needs to know where {list(slots)} start. Pass start=. "
             f"The graph's own prior does not say: {error}"
         ) from None
-    return replace(task, start=starts.assemble(stage, partials))
 
 
 def probabilities(problem: Problem, modes: Sequence[Ref]) -> np.ndarray:

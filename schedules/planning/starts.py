@@ -43,12 +43,13 @@ class PartialBelief(NamedTuple):
 def read(stage: Stage, given: Any, problem: Problem) -> StartBelief:
     """Return the start that `given` describes, in the order of a problem's labels."""
     try:
-        return assemble(stage, _given(stage, given, problem))
+        return assemble(stage, described(stage, given, problem))
     except MismatchError as error:
         raise DataError(f"The entries of start= {error}") from None
 
 
-def _given(stage: Stage, given: Any, problem: Problem) -> list[PartialBelief]:
+def described(stage: Stage, given: Any, problem: Problem) -> list[PartialBelief]:
+    """Return what `given` says of a stage's state, which may be only a part."""
     slots, template = (*stage.modes, *stage.reals), problem.template
     if isinstance(given, Posterior):
         _require_same_members(given.problem.axes, problem)

@@ -37,7 +37,9 @@ class TemplateWithCosts(Template):
 class Task(Problem):
     """Checked, private copies of everything that a plan was given; see `factorgraph.plan`.
 
-    `guess` holds real inputs (horizon, m) and joint choices (horizon,).
+    `guess` holds real inputs (horizon, m) and joint choices (horizon,). `measured` names the
+    sensors, where those are not the graph's leaves. `whole` is the start as a belief about all that
+    they depend on, or gives that for their stage. An `endless` task has one step, which recurs.
     """
 
     stage: Stage
@@ -48,13 +50,16 @@ class Task(Problem):
     start: StartBelief | None = None
     guess: tuple[np.ndarray, np.ndarray] | None = None
     seed: Any = 0
+    measured: tuple[str, ...] | None = None
+    whole: Any = None
+    endless: bool = False
 
     @classmethod
     def pose(
         cls,
         graph: Graph,
         decided: Any,
-        horizon: int,
+        horizon: float,
         data: Any,
         sizes: Mapping[str, int] | None,
         parameters: Mapping[str, Any] | None,
@@ -62,12 +67,16 @@ class Task(Problem):
         discount: float,
         limits: Any = None,
         compiled: bool | None = None,
+        measured: Any = None,
     ) -> "Task":
         """Check a call's arguments against a graph."""
         require_graph(graph)
+        if endless := isinstance(horizon, float) and horizon == np.inf:
+            horizon, now = 1, 0
         require_count(horizon, "horizon")
+        horizon = int(horizon)
         require_count(now or 0, "now", 0)
-        memory.require(64 * int(horizon), f"A horizon of {horizon:,}", "Plan less far ahead.")
+        memory.require(64 * horizon, f"A horizon of {horizon:,}", "Plan less far ahead.")
         if not isinstance(discount, int | float | np.floating) or not 0 < discount <= 1:
             raise ScheduleError(f"The discount must be above 0 and at most 1, not {discount!r}.")
         own = graph.template
@@ -82,20 +91,26 @@ class Task(Problem):
         _check_data(problem, names, horizon if now is None else None)
         plates = tuple((dim, n) for dim, n in problem.sizes.items() if dim != TIME)
         stage = template.bound((names, problem.form, plates), lambda: Stage(problem, names))
+        if endless:
+            _require_steady(problem, stage)
         return cls(
             **{name: getattr(problem, name) for name in Problem.__dataclass_fields__},
             stage=stage,
-            horizon=int(horizon),
+            horizon=horizon,
             now=int(now or 0),
             discount=float(discount),
             limits=_limits(problem, stage, limits),
+            measured=_sensors(template, measured),
+            endless=endless,
         )
 
     def to_saved(self) -> dict[str, Any]:
         """Return what `from_saved` rebuilds the task from."""
-        call = (self.graph, self.stage.decided, self.horizon, dict(self.given), self.sizes)
-        names = "limits", "start", "guess", "seed", "compiled"
+        horizon = np.inf if self.endless else self.horizon
+        call = (self.graph, self.stage.decided, horizon, dict(self.given), self.sizes)
+        names = "limits", "start", "guess", "seed", "compiled", "measured"
         rest = {name: getattr(self, name) for name in names}
+        rest["whole"] = self.whole() if callable(self.whole) else self.whole
         return {"call": (*call, dict(self.parameters), self.now, self.discount), **rest}
 
     @classmethod
@@ -117,7 +132,11 @@ class Task(Problem):
     def timeless(self) -> bool:
         """Whether a later `now` would change nothing."""
         given = (self.template.variables[name] for name in self.values)
-        return self.stage.timeless and all(TIME not in variable.over for variable in given)
+        return self.endless or (self.stage.timeless and all(TIME not in x.over for x in given))
+
+    def repeats(self, other: "Task") -> bool:
+        """Tell whether this task differs from another only in its start."""
+        return self.numbers is other.numbers and self.values is other.values and self.timeless
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> "Task":
         """Return the task with other values for some more parameters."""
@@ -132,8 +151,13 @@ class Task(Problem):
             np.arange(self.now - before, self.now + self.horizon + 1), axis, mode="clip"
         )
 
-    def multipliers(self, costs: Sequence[StageFactor]) -> np.ndarray:
-        """Return each cost's weight in each stage, (horizon, costs); zero where it is absent."""
+    def multipliers(self, costs: Sequence[StageFactor], present: bool = False) -> np.ndarray:
+        """Return each cost's weight in each stage, (horizon, costs); zero where it is absent.
+
+        It is discounted to the start, or with `present` to its own stage.
+        """
+        if self.endless:
+            return self.discount ** np.array([[float(each.ahead) for each in costs]])
         found = np.zeros((self.horizon, len(costs)))
         history = self.start is None or self.start.history
         for column, (instance, ahead) in zip(found.T, costs, strict=True):
@@ -144,7 +168,8 @@ class Task(Problem):
                 pins = [ref.step for ref in refs if ref.step is not None]
                 places = [pin - self.now if pin >= 0 else self.horizon + pin for pin in pins]
                 applies = steps == max(places, default=ahead)
-            column[:] = np.where(applies & (steps < self.horizon), self.discount**steps, 0.0)
+            weights = self.discount ** (ahead if present else steps)
+            column[:] = np.where(applies & (steps < self.horizon), weights, 0.0)
         return found
 
     def guessing(self, guess: Any) -> "Task":
@@ -210,6 +235,35 @@ def _names(template: Template, decided: Any) -> tuple[str, ...]:
     if still := [variable for variable in variables if TIME not in variable.over]:
         raise GraphError(f"A plan decides {still[0]} at each step. Declare it with over='time'.")
     return tuple(variable.name for variable in variables)
+
+
+def _sensors(template: Template, given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    keys = given if isinstance(given, list | tuple) else [given]
+    if not keys or not all(isinstance(key, str | Ref) for key in keys):
+        raise DataError(f"measured= is a variable or a list of them, not {given!r}.")
+    return tuple(template.variable(key).name for key in keys)
+
+
+def _require_steady(problem: Problem, stage: Stage) -> None:
+    """Raise unless every step of a plan is like every other."""
+    variables = problem.template.variables
+    moving = [str(each.instance) for each in stage.costs if TIME not in each.instance.factor.dims]
+    for name, values in problem.values.items():
+        if TIME in (over := variables[name].over) and np.diff(values, axis=over.index(TIME)).any():
+            moving.append(f"the data for {name!r}")
+    for factor, which in problem.template.labelled:
+        if (
+            TIME in (dims := which.values.dims)
+            and np.ptp(problem.number(which), dims.index(TIME)).any()
+        ):
+            moving.append(f"{which} in {factor}")
+    if moving:
+        raise ScheduleError(
+            f"Over an infinite horizon every step must be alike, which is not so of {moving[0]}. "
+            "Leave that out, or give a finite horizon."
+        )
 
 
 def _check_data(problem: Problem, decided: Sequence[str], length: int | None) -> None:

@@ -33,6 +33,7 @@ class Categorical(Factor):
     """
 
     child = "out"
+    probs_port = "probs"
     port_axes: ClassVar = {"probs": ("out",)}
 
     def __init__(self, out: Ref, probs: Any) -> None:

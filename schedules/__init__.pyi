@@ -20,6 +20,8 @@ from .loopy.schedules import Loopy as Loopy
 from .loopy.sum_product import SumProduct as SumProduct
 from .particles.schedule import Particles as Particles
 from .planning.backward import DynamicProgramming as DynamicProgramming
+from .planning.beliefs import DualControl as DualControl
+from .planning.beliefs import PointBased as PointBased
 from .planning.iterated import Iterated as Iterated
 from .routing import Exact as Exact
 from .variational.online.hypotheses import Distinct as Distinct

@@ -25,13 +25,13 @@ g.add(
 )
 
 # %% [markdown]
-# The graph is linear given its modes, so the plan is exact: a gain for each step and each mode.
+# The graph is linear given its modes, so the plan is a gain for each step and each mode.
 # While the wheels slip, pushing is mostly wasted, and the plan pushes less.
 
 # %%
 policy = fg.plan(g, u, horizon=40)
 gain = policy.gain.sel(x="pos", u=0)
-assert policy.exact and abs(gain.sel(time=0, floor="slip")) < abs(gain.sel(time=0, floor="grip"))
+assert abs(gain.sel(time=0, floor="slip")) < abs(gain.sel(time=0, floor="grip"))
 gain.plot.line(x="time")
 
 # %% [markdown]

@@ -81,10 +81,10 @@ def policy(policy: Any) -> str:
     for name in ("gain", "offset", "choice"):
         with contextlib.suppress(FactorGraphError):
             whole = getattr(policy, name)
-            first = whole.isel({TIME: 0}, drop=True)
+            first = whole.isel({TIME: 0}, drop=True, missing_dims="ignore")
             first = first if hasattr(first, "data_vars") else first.to_dataset(name=name)
             found.append(_folded(f"The first {name}", _tables(first), True))
-            if name == "gain" and whole.size and whole.sizes[TIME] > 1:
+            if name == "gain" and whole.size and whole.sizes.get(TIME, 1) > 1:
                 found.append(_picture("The gains", functools.partial(_gains, whole)))
     return "".join(found)
 

@@ -25,18 +25,21 @@ def of_posterior(posterior: Any) -> list[tuple[str, str]]:
 
 def of_plan(plan: Any) -> list[tuple[str, str]]:
     """Return how good a plan is, and its first action and cost if it was given a start."""
-    found = [("Plan", _quality(plan, "local")), ("Horizon", f"{plan.task.horizon:,}")]
+    found = [("Plan", _quality(plan, getattr(plan, "approximation", "local")))]
+    found.append(("Horizon", "infinite" if plan.task.endless else f"{plan.task.horizon:,}"))
     if plan.task.start is None:
         return [*found, ("Start", "none given, so a law and no action")]
     action = plan.action
     actions = action if isinstance(action, dict) else {plan.task.stage.decided[0]: action}
     found += [(f"First {name}", _listed(value)) for name, value in actions.items()]
-    return found + ([("Expected cost", written(plan.cost))] if hasattr(plan, "cost") else [])
+    with contextlib.suppress(AttributeError, FactorGraphError):
+        found.append(("Expected cost", written(plan.cost)))
+    return found
 
 
 def planned_path(plan: Any) -> Mapping[str, Any]:
     """Return a plan's path; nothing if it was given no start."""
-    return {} if plan.task.start is None else plan.path
+    return {} if plan.task.start is None or plan.task.endless else plan.path
 
 
 def _quality(result: Any, inexact: str) -> str:

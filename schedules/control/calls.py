@@ -8,8 +8,13 @@ from factorgraph.errors import DataError
 from factorgraph.graph import Graph
 from factorgraph.schedules import routing
 from factorgraph.schedules.debugging.run import Run
-from factorgraph.schedules.planning import prior, starts
-from factorgraph.schedules.planning.backward import BellmanBinding, Plan, Planner
+from factorgraph.schedules.planning import prior, sensors, starts
+from factorgraph.schedules.planning.backward import (
+    BellmanBinding,
+    DynamicProgramming,
+    Plan,
+    Planner,
+)
 from factorgraph.schedules.planning.task import Task
 from factorgraph.schedules.streaming.base import Stream
 
@@ -17,11 +22,12 @@ from factorgraph.schedules.streaming.base import Stream
 def plan(
     graph: Graph,
     inputs: Any,
-    horizon: int,
+    horizon: float,
     start: Any = None,
     schedule: Planner[Plan] | None = None,
     *,
     limits: Any = None,
+    measured: Any = None,
     data: Any = None,
     guess: Any = None,
     discount: float = 1.0,
@@ -40,15 +46,20 @@ def plan(
     inputs
         The variable to decide, real or discrete, or a list of them.
     horizon
-        The number of steps, the present one included.
+        The number of steps, the present one included. With ``np.inf`` the law is the steady one,
+        and has no axis of time.
     start
         The present: a posterior (its last step), a stream's beliefs, one belief, the state's value,
         or a dict of values or beliefs by name, such as ``{"x": x0, "s": "grip", "u.prev": 0.0}``.
         By default the graph's own prior.
     schedule
-        By default `DynamicProgramming` where that is exact, and `Iterated` otherwise.
+        By default `DynamicProgramming` where that is exact, and `Iterated` otherwise. Where
+        modes are hidden, `PointBased` or `DualControl` chooses the first action.
     limits
         The largest size of each real input, or a tuple (lower, upper), or a dict of either by name.
+    measured
+        The variable that will be read at each step, or a list. By default those that no other
+        depends on; if there are none, the state itself.
     data
         Whatever is known in advance, such as a reference or other inputs, over the horizon.
     guess
@@ -78,7 +89,7 @@ def plan(
     array([-2.])
     """
     task = Task.pose(
-        graph, inputs, horizon, data, sizes, parameters, now, discount, limits, compiled
+        graph, inputs, horizon, data, sizes, parameters, now, discount, limits, compiled, measured
     )
     schedule, task = _ready(task, schedule, start, guess, seed)
     return schedule.bind(task).solve(task, compiled)
@@ -87,11 +98,12 @@ def plan(
 def start_plan(
     graph: Graph,
     inputs: Any,
-    horizon: int,
+    horizon: float,
     start: Any = None,
     schedule: Planner[Plan] | None = None,
     *,
     limits: Any = None,
+    measured: Any = None,
     data: Any = None,
     guess: Any = None,
     discount: float = 1.0,
@@ -103,7 +115,7 @@ def start_plan(
 ) -> Run[Plan]:
     """Return a plan that has not sent any message yet, to step through; arguments as for `plan`."""
     task = Task.pose(
-        graph, inputs, horizon, data, sizes, parameters, now, discount, limits, compiled
+        graph, inputs, horizon, data, sizes, parameters, now, discount, limits, compiled, measured
     )
     schedule, task = _ready(task, schedule, start, guess, seed)
     binding = schedule.bind(task)
@@ -120,6 +132,7 @@ def _ready(
         raise DataError("A plan starts from a stream's beliefs. Pass start=live.beliefs.")
     if start is not None:
         task = replace(task, start=starts.read(task.stage, start, task))
-    elif schedule.local:
+    elif schedule.local or DynamicProgramming.obstacle(task):
         task = prior.started(task)
+    task = sensors.widened(task, start) if task.start else task
     return schedule, replace(task.guessing(guess), seed=seed)

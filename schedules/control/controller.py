@@ -2,22 +2,32 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from factorgraph.data.problem import missing
 from factorgraph.data.series import Series
-from factorgraph.errors import DataError, FactorGraphError, ImproperError, inner_iterations
+from factorgraph.errors import (
+    DataError,
+    FactorGraphError,
+    ImproperError,
+    ScheduleError,
+    inner_iterations,
+)
 from factorgraph.graph import Graph, require_graph
+from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.options import generator
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.planning import policy, starts
 from factorgraph.schedules.planning.backward import Planner
 from factorgraph.schedules.planning.rules import Decision
+from factorgraph.schedules.planning.sensors import Sensors, leaves
+from factorgraph.schedules.planning.stage import Stage
 from factorgraph.schedules.planning.task import Task, by_name
 from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.streaming.driver import RecurrentStream
@@ -30,11 +40,26 @@ PATIENCE = 4
 HELD = " held"
 
 
+class _State(NamedTuple):
+    """A stage's slots: those that the filter knows of, and the inputs that were applied."""
+
+    stage: Stage
+    hidden: list[Slot]
+    remembered: list[Slot]
+
+    @classmethod
+    def of(cls, stage: Stage) -> "_State":
+        slots = (*stage.modes, *stage.reals)
+        remembered = [slot for slot in slots if slot.name in stage.decided]
+        return cls(stage, [slot for slot in slots if slot not in remembered], remembered)
+
+
 class Controller:
     """Filters measurements, plans from the belief, and returns the first input of the plan.
 
     Inputs were zero before the first step, and stay so until a flat prior is pinned down. A reading
-    that an input feeds through to at its own step is taken before that input changes.
+    that an input feeds through to at its own step is taken before that input changes. Random
+    parameters are learned as it runs, and it is cautious while it knows little of them.
 
     Parameters
     ----------
@@ -65,7 +90,7 @@ class Controller:
         self,
         graph: Graph,
         inputs: Any,
-        horizon: int,
+        horizon: float,
         *,
         measured: Any = None,
         schedule: Planner[Any] | None = None,
@@ -79,8 +104,14 @@ class Controller:
         compiled: bool | None = None,
     ) -> None:
         graph = Graph.of(require_graph(graph).template)  # whose functions stay as they are now
+        self._believed = None
+        if graph.template.random:
+            from factorgraph.schedules.planning.adaptive import BelievedGraph
+
+            self._believed = BelievedGraph(graph.template, inputs, sizes)
+        known = self._believed.graph if self._believed else graph
         task = Task.pose(
-            graph, inputs, horizon, data, sizes, parameters, 0, discount, limits, compiled
+            known, inputs, horizon, data, sizes, parameters, 0, discount, limits, compiled, measured
         )
         self._task, stage, self.graph = task, task.stage, graph
         self.schedule = routing.for_plan(task, schedule, repeated=True)
@@ -116,12 +147,10 @@ class Controller:
             for each in which.parameters
         }
         self._rng = generator(seed)
-        slots = (*stage.modes, *stage.reals)
-        self._remembered = [slot for slot in slots if slot.name in stage.decided]
-        self._hidden = [slot for slot in slots if slot not in self._remembered]
+        self._state, self._wider = _State.of(stage), _State.of(Sensors.of(task).stage)
         rest = {name: _rest(task.template.variables[name], plates) for name in stage.decided}
         #: What was applied after each of the latest measurements, newest first.
-        self._history = [rest] * (1 + max([0, *(slot.lag or 0 for slot in self._remembered)]))
+        self._history = [rest] * (1 + max([0, *(slot.lag or 0 for slot in self._wider.remembered)]))
         self._guess: Any = None
         self._last: Task | None = None
         self.beliefs: Any = None
@@ -160,8 +189,14 @@ class Controller:
             if not self._ready:
                 self._prepare(beliefs, data, history)
             start = self._start(beliefs, history, self.time)
-            task = replace(task, now=self.time, start=start, guess=self._guess, seed=self._rng)
-            decision, guess = self._replan(task) if start else (_idle(task), None)
+            whole = functools.partial(self._start, beliefs, history, self.time, True)
+            task = replace(
+                task, now=self.time, start=start, whole=whole, guess=self._guess, seed=self._rng
+            )
+            if self._believed and start:
+                task, decision, guess = self._adapted(task, beliefs)
+            else:
+                decision, guess = self._replan(task) if start else (_idle(task), None)
         except BaseException:
             live.rewind(before)
             self._rng.bit_generator.state = random
@@ -206,8 +241,18 @@ class Controller:
         task = self._task
         return (
             f"Controller of {', '.join(task.stage.decided)} at time {self.time}, planning "
-            f"{task.horizon} steps by {self.schedule}"
+            f"{np.inf if task.endless else task.horizon} steps by {self.schedule}"
         )
+
+    def _adapted(self, task: Task, beliefs: Any) -> tuple[Task, Decision, Any]:
+        """Plan on what is believed of the random parameters, and excite what is not yet known."""
+        assert self._believed is not None
+        task = self._believed.informed(task, beliefs)
+        try:
+            decision, guess = self._replan(task)
+        except (DataError, ScheduleError):  # the first estimates may be of a hopeless plant
+            decision, guess = _idle(task), None
+        return task, self._believed.excited(task, beliefs, decision, self._rng), guess
 
     def _update(self, data: dict[str, Any], parameters: Any) -> Any:
         """Filter a step. The first one gives the stream the most general form that it can take."""
@@ -237,7 +282,7 @@ class Controller:
         variables = self._task.template.variables
         usual = {k: x for k, x in data.items() if k in variables and TIME in variables[k].over}
         lost = {k: x for k, x in usual.items() if k not in self._measured}
-        lags = max([0, *(slot.lag or 0 for slot in self._hidden)])
+        lags = max([0, *(slot.lag or 0 for slot in self._state.hidden)])
         try:
             for row in [usual] * (lags + 1) + [lost]:
                 with contextlib.suppress(FactorGraphError):  # a real step will report it
@@ -286,21 +331,22 @@ class Controller:
         return task, data
 
     def _start(
-        self, beliefs: Any, history: list[dict[str, Any]], time: int
+        self, beliefs: Any, history: list[dict[str, Any]], time: int, whole: bool = False
     ) -> starts.StartBelief | None:
-        stage = self._task.stage
+        """Return the belief about the state; or the `whole` of what the sensors depend on."""
+        stage, hidden, remembered = self._wider if whole else self._state
         try:
-            partials = starts.from_posterior(beliefs, self._hidden, spread=self._doubting)
+            partials = starts.from_posterior(beliefs, hidden, spread=whole or self._doubting)
         except ImproperError:
             if time < PATIENCE * stage.n:
                 return None
             raise
         # At the first steps, what would lie before the start is taken to be as it first was.
-        for slot in self._hidden:
+        for slot in hidden:
             if (slot.lag or 0) > time:
                 (first,) = starts.from_posterior(beliefs, [slot._replace(lag=time)])
                 partials.append(first._replace(**{"reals" if first.reals else "modes": (slot,)}))
-        for slot in self._remembered:
+        for slot in remembered:
             age = (slot.lag or 0) - (slot.name in self._prompt)
             partials.append(starts.from_value(stage, slot, history[age][slot.name]))
         return starts.assemble(stage, partials)
@@ -340,13 +386,9 @@ def _measured(graph: Graph, decided: tuple[str, ...], given: Any) -> list[str]:
         if not keys or not all(isinstance(key, str | Ref) for key in keys):
             raise DataError(f"measured= is a variable or a list of them, not {given!r}.")
         return [graph.template.variable(key).name for key in keys]
-    children, parents = dict[str, None](), set[str]()
-    for factor in graph.template.factors:
-        child, refs = factor.defines, factor.refs
-        parents |= {ref.variable.name for ref in refs if ref is not child}
-        if child and TIME in child.variable.over and child.variable.name not in decided:
-            children[child.variable.name] = None
-    return [name for name in children if name not in parents] or list(children)
+    children = (factor.defines.variable for factor in graph.template.factors if factor.defines)
+    every = dict.fromkeys(x.name for x in children if TIME in x.over and x.name not in decided)
+    return [name for name in leaves(graph.template) if name in every] or list(every)
 
 
 def _with_held_inputs(graph: Graph, prompt: list[str]) -> tuple[Graph, list[str]]:

@@ -14,6 +14,7 @@ from factorgraph.errors import DataError, GraphError, ImproperError, ScheduleErr
 from factorgraph.graph import Graph
 from factorgraph.labels import Axis, dataset, labelled, unused
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Shape, Slot
+from factorgraph.messages.barrier import NO_BOUND
 from factorgraph.options import generator, require_count
 from factorgraph.schedules.control.controller import Controller
 from factorgraph.schedules.planning import evaluation
@@ -91,9 +92,10 @@ def simulate(
     for name, each in rows.items():
         if len(each) == steps:
             found[unused(name, found)] = labelled(np.array(each), *_on(axes, *like[name]))
-    for slot, part in task.stage.input_parts.items() if task.limits else ():
-        for side, bound in zip(("lower", "upper"), task.limits or (), strict=True):
-            found[slot.name].attrs[side] = bound[part].copy()
+    for name, lower, upper in _bounds(task):
+        if (array := found.get(name, found.get(f"{name}_mean"))) is not None:
+            array.attrs["lower"] = np.maximum(array.attrs.get("lower", -np.inf), lower)
+            array.attrs["upper"] = np.minimum(array.attrs.get("upper", np.inf), upper)
     for name in task.stage.decided:
         found[name].attrs["role"] = "input"
     return _together(found, {*found, *pilot.graph.variables})
@@ -132,7 +134,7 @@ class GraphPlant:
             if each.factor.defines is None:
                 raise ScheduleError(f"{each} is no variable's distribution, so it cannot be drawn.")
             self._definers[each.options[each.factor.defines][0].slot.current].append(each)
-        self.unseen = [name for name in self.task.template.variables if name not in self.measured]
+        self.unseen = [name for name in pilot.graph.variables if name not in self.measured]
         self._slots = [x for v in template.variables.values() for x in self.grounding.slots(v)]
         self._values: dict[tuple[Slot, int], Any] = {}
         self._noise: dict[Slot, Any] = {}
@@ -261,7 +263,7 @@ class FunctionPlant:
     def __init__(self, function: Callable[[Any, Any], Any], pilot: Controller, start: Any) -> None:
         self.function, self.task, self.sensors = function, pilot._task, pilot._measured
         self.state = np.array(start, float) if isinstance(start, list | tuple) else start
-        self.unseen = [name for name in self.task.template.variables if name not in self.sensors]
+        self.unseen = [name for name in pilot.graph.variables if name not in self.sensors]
         self._rows: list[dict[str, Any]] = []
         states = _states(self.task)
         variable = self.task.template.variables[states[0]] if len(states) == 1 else None
@@ -292,7 +294,7 @@ class FunctionPlant:
         for name in dict.fromkeys(name for row in self._rows for name in row):
             variable = self.task.template.variables.get(name)
             real = variable is None or variable.kind != "discrete"
-            rows = [row.get(name) for row in self._rows]
+            rows: list[Any] = [row.get(name) for row in self._rows]
             rows = [np.nan if real and x is None else x for x in rows]
             array, own = np.array(np.broadcast_arrays(*rows)), {}
             if variable is not None and real and array.size == steps * variable.size:
@@ -300,6 +302,26 @@ class FunctionPlant:
             dims = list(own) or [f"{name}_{i}" for i in range(array.ndim - 1)]
             found[name] = xr.DataArray(array, {TIME: range(steps), **own}, [TIME, *dims])
         return found
+
+
+def _bounds(task: Task) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yield the limits, and each fixed constraint on a variable or on some of its components."""
+    for slot, part in task.stage.input_parts.items() if task.limits else ():
+        yield slot.name, task.limits.lower[part], task.limits.upper[part]  # type: ignore[union-attr]
+    for factor in (each.instance.factor for each in task.stage.constraints):
+        if "quantity" not in factor.ports or len(factor.refs) > 1 or factor.dims != (TIME,):
+            continue
+        (operations, source), *others = factor.ports["quantity"].terms
+        sides = factor.ports["lower"], factor.ports["upper"]
+        if others or any(x.kind != "[]" for x in operations) or any(x.values.dims for x in sides):
+            continue
+        size = source.variable.size
+        chosen, found = np.arange(size), np.outer([-np.inf, np.inf], np.ones(size))
+        for each in operations:
+            chosen = chosen[list(each.by)]
+        found[0, chosen], found[1, chosen] = map(task.number, sides)
+        lower, upper = np.where(abs(found) < NO_BOUND, found, np.copysign(np.inf, found))
+        yield source.variable.name, lower, upper
 
 
 def _states(task: Task) -> list[str]:
@@ -328,10 +350,8 @@ def _require_alike(theirs: Variable, ours: Variable) -> None:
 def _believed(pilot: Controller, names: list[str]) -> Iterator[tuple[Any, ...]]:
     """Yield each part of the controller's beliefs: its name, values, plates and own axes."""
     for name in names:
-        variable = pilot.graph.variables.get(name)
-        if variable is None or variable.kind == "input" or name in pilot._task.stage.decided:
-            continue
-        if name in pilot._task.values:
+        variable = pilot.graph.variables[name]
+        if variable.kind == "input" or name in (*pilot._task.stage.decided, *pilot._task.values):
             continue
         belief, own = pilot.beliefs[name], [Axis(name, variable.labels)]
         if variable.kind == "random":

@@ -28,6 +28,7 @@ from factorgraph.schedules.planning import rules
 from factorgraph.schedules.planning.families import StageNaming
 from factorgraph.schedules.planning.policy import Policy
 from factorgraph.schedules.planning.rules import Decision, Law, Situation
+from factorgraph.schedules.planning.sensors import Sensors
 from factorgraph.schedules.planning.task import Task
 from factorgraph.schedules.planning.transition import Transition
 from factorgraph.variables import TIME
@@ -45,6 +46,8 @@ class Planner(Schedule, Generic[Plan]):
 
     #: Whether the schedule works from a start, and not for every state at once.
     local = True
+    #: Why it needs a finite horizon, if it does.
+    finite_only = "this planner follows a path"
 
     def answers(self, query: QueryName) -> bool:
         """Tell that a planner answers no query about beliefs."""
@@ -54,7 +57,9 @@ class Planner(Schedule, Generic[Plan]):
         """Return the binding for tasks of this form."""
         if not isinstance(problem, Task):
             raise ScheduleError(f"{self} chooses inputs. Pass it to fg.plan or fg.start_plan.")
-        key = (self, problem.stage, problem.limits is None)
+        if problem.endless and (why := DynamicProgramming.obstacle(problem) or self.finite_only):
+            raise ScheduleError(f"The horizon cannot be infinite, since {why}. Give a number.")
+        key = (self, problem.stage, problem.limits is None, problem.endless, problem.measured)
         return problem.template.bound(key, lambda: self.bind_task(problem))
 
     @abstractmethod
@@ -258,13 +263,13 @@ class Replanner:
 
 @dataclass(frozen=True)
 class DynamicProgramming(Planner):
-    """The exact, risk-neutral optimum for every state, in one backward pass.
+    """The risk-neutral optimum for every known state, in one backward pass.
 
     It serves linear dynamics with quadratic costs and any Markov modes, and discrete states with
-    discrete actions.
+    discrete actions. Under a belief it is the certainty-equivalent rule, which never probes.
     """
 
-    local = False
+    local, finite_only = False, ""
 
     @staticmethod
     def obstacle(task: Task) -> str | None:
@@ -316,10 +321,30 @@ class BellmanBinding(PlanBinding):
         other.runner = Runner(Program(self.program.steps[:-1]))
         return other
 
+    def filled(self, problem: Task) -> Workspace:
+        """Return a workspace in which only what `begin` writes depends on the start."""
+        workspace = super().filled(problem)
+        self._close(workspace, problem)
+        return workspace
+
+    def refill(self, workspace: Workspace, task: Task) -> None:
+        """Give a workspace from `filled` the numbers of another task of the same form."""
+        super().refill(workspace, task)
+        self._close(workspace, task)
+
+    def _close(self, workspace: Workspace, task: Task) -> None:
+        """Follow the one step of an endless task by the cost of all the rest."""
+        if task.endless:
+            from factorgraph.schedules.planning import endless, process
+
+            rest = endless.solve(process.Process(task)).cost_to_go.scaled(task.discount)
+            for array, part in zip(workspace[self.value], rest, strict=True):
+                array[-1] = part.reshape(array.shape[1:])
+
     def load(self, problem: Any) -> Workspace:
         """Return a workspace that holds a task's numbers, centred on its start."""
         workspace = self.filled(problem)
-        if problem.start:
+        if problem.start and not problem.endless:
             probs, mean, _ = problem.start.belief
             workspace[self.centre][...] = np.tensordot(probs, mean, probs.ndim)
         return workspace
@@ -333,7 +358,9 @@ class BellmanBinding(PlanBinding):
         if (centre := workspace[self.centre]).any():
             law = law._replace(step=law.step - law.gain @ centre.ravel())
             value = value.moved(-centre)
-        return Policy(problem, law, value, decision, None, True, True)
+        return Policy(
+            problem, law, value, decision, None, Sensors.of(problem).optimal(problem), True
+        )
 
 
 def _quadratic(lead: tuple[int, ...], n: int) -> Quadratic:

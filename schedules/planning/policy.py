@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages.discrete import align
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.results.beliefs import Axis, labelled
+from factorgraph.schedules.planning import starts
 from factorgraph.schedules.planning.families import StageNaming, constraint_names
 from factorgraph.schedules.planning.rules import Decision, Law, Situation
 from factorgraph.schedules.planning.stage import Stage
@@ -21,6 +22,8 @@ from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from factorgraph.schedules.planning.closed_loop import CostEstimate
 
 
 class Leg(NamedTuple):
@@ -41,9 +44,9 @@ class Policy:
     Attributes
     ----------
     exact
-        Whether the law is the optimum for every state. If not, it holds near `path`.
+        Whether no controller with the graph's sensors does better.
     converged
-        False if an iterated plan stopped before its tolerance was met.
+        False if a search stopped before its tolerance was met.
     feasible
         Whether the plan keeps every constraint. If not, `violations` tells which gave way.
     """
@@ -57,6 +60,10 @@ class Policy:
     converged: bool
     feasible: bool = True
     excess: Any = None
+    #: A plan over beliefs knows its own cost, and this bound on the optimum.
+    lower: float | None = None
+    #: What finds the first action, if that is not the law alone.
+    planner: Any = None
 
     @property
     def violation(self) -> float:
@@ -123,12 +130,48 @@ class Policy:
 
     @property
     def cost(self) -> float:
-        """The expected cost of the plan from its start."""
+        """What the policy can expect to pay from its start, noise and estimation error included.
+
+        Where there is no closed form, it is the mean of simulated runs; see `cost_stderr`.
+        """
+        return self._estimate.cost
+
+    @property
+    def cost_stderr(self) -> float:
+        """The standard error of `cost`; zero where that has a closed form."""
+        return self._estimate.stderr
+
+    @property
+    def average_cost(self) -> float:
+        """Over an infinite horizon without a discount: what a step costs in the long run."""
+        if not self.task.endless or self.task.discount < 1:
+            raise ScheduleError("Only an infinite horizon without a discount has an average cost.")
+        try:
+            return self._estimate.rate
+        except ScheduleError:  # in the long run, any start will do
+            stage = self.task.stage
+            zeros = {str(x): np.zeros(x.size) for x in stage.reals}
+            even = {str(x): np.full(x.size, 1 / x.size) for x in stage.modes}
+            task = replace(self.task, start=starts.read(stage, zeros | even, self.task))
+            return replace(self, task=task, decision=None)._estimate.rate
+
+    @property
+    def nominal_cost(self) -> float:
+        """The figure that the planner minimised, which may count on seeing the state exactly."""
         return float(self._started.decision.cost)  # type: ignore[union-attr]
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """A cost that no controller with the graph's sensors can beat, and `cost`."""
+        if self.lower is not None or self.exact:
+            return self.cost if self.lower is None else self.lower, self.cost
+        return min(self.nominal_cost, self.cost) if self.legs is None else -np.inf, self.cost
 
     @functools.cached_property
     def path(self) -> Mapping[str, "xr.DataArray"]:
         """The mean of each real, and the probabilities of each discrete, under the plan."""
+        if self.task.endless:
+            raise ScheduleError("An infinite plan has no path. Use fg.simulate, or a horizon.")
         stage, legs = self.task.stage, self.legs or self._again(True).legs
         assert legs is not None
         labels, probs, found = StageNaming(stage), legs.state.probs, {}
@@ -152,15 +195,24 @@ class Policy:
 
     def __repr__(self) -> str:
         stage = self.task.stage
-        quality = "exact" if self.exact else "local" if self.converged else "not converged"
+        quality = (
+            "exact" if self.exact else self.approximation if self.converged else "not converged"
+        )
         if not self.feasible:
             worst = self.violations.max(TIME).idxmax().item()
             quality = f"infeasible: {worst} gives way by {self.violation:.3g}"
         state = ", ".join(map(str, (*stage.modes, *stage.reals))) or "no state"
         return (
-            f"Policy ({quality}) for {', '.join(stage.decided)} over {self.task.horizon} steps, "
-            f"given {state}"
+            f"Policy ({quality}) for {', '.join(stage.decided)} over "
+            f"{'endless' if self.task.endless else self.task.horizon} steps, given {state}"
         )
+
+    @property
+    def approximation(self) -> str:
+        """In what way the policy may fall short, if it is not `exact`."""
+        if self.lower is not None:
+            return "point-based"
+        return "local" if self.legs else "dual" if self.planner else "certainty-equivalent"
 
     def _repr_html_(self) -> str:
         from factorgraph.plots import notebook
@@ -171,12 +223,23 @@ class Policy:
     def _started(self) -> "Policy":
         return self if self.decision is not None else self._again(False)
 
+    @functools.cached_property
+    def _estimate(self) -> "CostEstimate":
+        from factorgraph.schedules.planning import closed_loop
+
+        own = self._started
+        assert own.decision is not None
+        if own.lower is not None:
+            return closed_loop.CostEstimate(own.nominal_cost)
+        return closed_loop.estimate(own.task, own.decision, own.legs and own.law)
+
     def _again(self, along_path: bool) -> "Policy":
         """Return an exact plan's policy once more: from the prior, or with its path."""
-        from factorgraph.schedules.planning import backward, iterated, prior
+        from factorgraph.schedules.planning import backward, iterated, prior, sensors
 
-        how = iterated.Iterated(restarts=0) if along_path else backward.DynamicProgramming()
-        task = self.task if self.task.start else prior.started(self.task)
+        how = self.planner or backward.DynamicProgramming()
+        how = iterated.Iterated(restarts=0) if along_path else how
+        task = self.task if self.task.start else sensors.widened(prior.started(self.task), None)
         return how.bind(task).solve(task, task.compiled)
 
     @functools.cached_property
@@ -197,7 +260,8 @@ class Policy:
         stage, labels = self.task.stage, StageNaming(self.task.stage)
         shown = stage.shown
         values = align(values, (TIME, *stage.modes), (TIME, *shown))
-        return labelled(values, [TIME], self._axes, [*map(labels.axis, shown), *own], name)
+        values, dims = (values[0], []) if self.task.endless else (values, [TIME])
+        return labelled(values, dims, self._axes, [*map(labels.axis, shown), *own], name)
 
 
 def action(stage: Stage, decision: Decision) -> Any:

@@ -15,11 +15,12 @@ import numpy as np
 from factorgraph import memory
 from factorgraph.engine import derivatives, linalg, tree
 from factorgraph.engine.cases import over_cases
+from factorgraph.engine.control import steady
 from factorgraph.engine.tree import Array
 from factorgraph.expressions import Affine
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.messages import shape
-from factorgraph.messages import mixture
+from factorgraph.messages import mixture, quadrature
 from factorgraph.messages.discrete import align
 from factorgraph.messages.functions import port_rank, recordings
 from factorgraph.messages.gaussian import OWN, Gaussian, Moments, gaussian, stack, total
@@ -29,6 +30,14 @@ from factorgraph.schedules.planning.stage import Stage
 
 #: The source that stands for a small change in the state and the inputs, end to end.
 DECISION = "decision"
+#: The source of how far runs have strayed from the path by now.
+SPREAD = "spread"
+#: The most points over which a cost that is not quadratic is averaged, in few dimensions.
+SMOOTHING_POINTS = 48
+#: A table of this many probabilities takes longer to average by than to test for a change.
+LARGE_TABLE = 10_000
+#: The share of a cost to go that round-off alone may change from step to step.
+ROUND_OFF = 2e-14
 _BOUNDS = ("lower", "upper")
 
 
@@ -112,6 +121,8 @@ def predict(factor: Factor, source: Hashable, noisy: bool, ports: Mapping[str, A
 
 def chance(factor: Factor, ports: Mapping[str, Any]) -> ModeProbabilities:
     """Return a discrete factor's probabilities where its real ports are at their means."""
+    if (port := getattr(factor, "probs_port", None)) and not factor.runs_users_code:
+        return ModeProbabilities(linalg.pick(ports[port], ports[factor.child or ""], -1))
     at, reals = _at_means(factor, ports)
     probs = np.exp(factor.rule("log_density", needed="to plan through")[1](**at))
     if DECISION not in reals.roots:
@@ -138,11 +149,18 @@ def average(
     return {slot: one(vector) for slot, vector in vectors.items()}
 
 
-def charge(factor: Factor, size: int, ports: Mapping[str, Any], active: Array) -> Quadratic:
-    """Return a cost as a function of the `size` entries of `DECISION`, averaged over noise."""
+def charge(
+    factor: Factor, size: int, ports: Mapping[str, Any], active: Array, smooth: bool = False
+) -> Quadratic:
+    """Return a cost as a function of the `size` entries of `DECISION`, averaged over noise.
+
+    That is to second order, or with `smooth` by quadrature.
+    """
     at, reals = _at_means(factor, ports)
-    if reals.roots:
-        cost = factor.rules.expansion(**at).expected(reals, DECISION, size)
+    if smooth and SPREAD in reals.roots and not factor.quadratic:
+        cost = _smoothed(factor, size, at, reals)
+    elif reals.roots:
+        cost = factor.rules.expansion(**at).expected(_without_spread(reals, size), DECISION, size)
     else:
         cost = Quadratic(factor.rules.value(**at), np.zeros(size), np.zeros((size, size)))
     # A cost may be undefined where it does not apply, so zero it by choice and not by product.
@@ -178,6 +196,7 @@ def pull_back(
         lambda x: align(x, stage.next_modes, stage.axes), (later, about, bend)
     )
     size, own = stage.n + stage.m, later if bend is None else later._replace(hessian=bend)
+    state = _without_spread(state, size)
     found = own.moved(state.mean - about).expected(state, DECISION, size)
     if bend is None:
         return found
@@ -198,7 +217,11 @@ def expect(
             if score is not None:
                 term = term._replace(gradient=term.gradient + score * term.value[..., None])
             terms = [x for x, moves in zip(terms, varies, strict=True) if not moves]
-            terms.append(term.scaled(probs).summed((axis,)))
+            if probs.size < LARGE_TABLE or term.gradient.shape[-1] or term.value.shape[axis] == 1:
+                terms.append(term.scaled(probs).summed((axis,)))
+            else:
+                mean = _settling_mean(probs, term.value, axis)
+                terms.append(Quadratic(mean, *(x.sum(axis, keepdims=True) for x in term[1:])))
     lead, drawn = shape((*stage.modes, *stage.choices)), tuple(range(rank - len(chances), rank))
     parts = [np.squeeze(part, drawn) for part in functools.reduce(Quadratic.plus, terms)]
     return Quadratic(*(np.broadcast_to(x, lead + x.shape[len(lead) :]) for x in parts))
@@ -318,6 +341,43 @@ def _score(factor: Factor, at: Mapping[str, Array]) -> Array:
         return np.concatenate([slopes[name] for name in reals])
 
     return over_cases(one, {name: (x, port_rank(factor.ports[name])) for name, x in at.items()})
+
+
+def _settling_mean(probs: Array, values: Array, axis: int) -> Array:
+    """Return the mean of some values, by a product that is skipped once their shape has settled.
+
+    Far from the horizon, a cost to go changes only by a constant and by the discount.
+    """
+    level = np.clip(0.0, values.min(), values.max())
+    scale = np.maximum(abs(values - level).max(), 1e-300)
+    form = steady((values - level) / scale, lambda: ROUND_OFF * abs(values) / scale)
+    weighed = np.vecdot(np.moveaxis(probs, axis, -1), np.moveaxis(form, axis, -1))
+    return level + scale * np.expand_dims(weighed, axis)
+
+
+def _smoothed(factor: Factor, size: int, at: dict[str, Array], reals: Gaussian) -> Quadratic:
+    """Return the mean of any cost over its noise, with the means of its derivatives."""
+    roots = {key: root for key, root in reals.roots.items() if key != DECISION}
+    rule, rank = quadrature.points(reals.size, SMOOTHING_POINTS), reals.mean.ndim - 1
+    points = rule.placed(reals.mean, linalg.root(Gaussian.of(reals.mean, roots).cov)).mT
+    sizes = {k: x.shape[-1] for k, x in at.items() if isinstance(factor.ports[k], Affine)}
+    ports = {k: np.expand_dims(x, rank) for k, x in at.items()}
+    ports |= {name: points[..., part] for name, part in linalg.spans(sizes).items()}
+    if not size:
+        value = (factor.rules.value(**ports) * rule.weights).sum(-1)
+        return Quadratic(value, np.zeros(0), np.zeros((0, 0)))
+    each = factor.rules.expansion(**ports).scaled(rule.weights)
+    cost = Quadratic(*(part.sum(rank) for part in each))
+    # The cost to go adds the spread's share again, through the noise of earlier steps.
+    again = (roots[SPREAD] @ cost.hessian * roots[SPREAD]).sum((-2, -1)) / 2
+    return cost._replace(value=cost.value - again).through(reals.roots[DECISION])
+
+
+def _without_spread(vector: Gaussian, size: int) -> Gaussian:
+    """Drop the path's spread in a backward pass, where it says only how far to smooth."""
+    if not size or SPREAD not in vector.roots:
+        return vector
+    return Gaussian.of(vector.mean, {k: x for k, x in vector.roots.items() if k != SPREAD})
 
 
 def _padded(cost: Quadratic, rank: int) -> Quadratic:

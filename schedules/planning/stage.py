@@ -11,6 +11,7 @@ from typing import NamedTuple
 from factorgraph.data.problem import Problem
 from factorgraph.engine.linalg import spans
 from factorgraph.errors import GraphError, ScheduleError
+from factorgraph.expressions import Coefficient
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Shape, Slot
 from factorgraph.layout.walk import parents_first
 from factorgraph.messages.discrete import Axes
@@ -134,6 +135,18 @@ class Stage:
         curved = [p for p in self.dynamics if p.instance.reals and not p.instance.factor.linear]
         costs = [p for p in self.costs if p.instance.reals and not p.instance.factor.quadratic]
         return curved + costs
+
+    @functools.cached_property
+    def smoothed(self) -> bool:
+        """Whether noise spreads a linear system's runs, over costs that are not quadratic."""
+        if self.choices or not self.nonlinear or not set(self.nonlinear) <= set(self.costs):
+            return False
+        factors = [each.instance.factor for each in self.dynamics]
+        covs = [factor.ports[factor.cov_port] for factor in factors if factor.cov_port]
+        return bool(self.n) and any(
+            not isinstance(cov, Coefficient) or cov.parameters or cov.values.array.any()
+            for cov in covs
+        )
 
     @functools.cached_property
     def timeless(self) -> bool:

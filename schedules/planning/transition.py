@@ -66,7 +66,7 @@ class Transition(Sender):
             self.send(
                 str(each.instance),
                 "charge the next step's cost" if each.ahead else "charge the cost",
-                functools.partial(rules.charge, each.instance.factor, size),
+                functools.partial(rules.charge, each.instance.factor, size, smooth=stage.smoothed),
                 [self._ports(each), Derived(operator.itemgetter(i), active)],
                 self.labels.quadratic(stage.axes, self.labels.both),
                 each.instance.factor,

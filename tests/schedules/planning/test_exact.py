@@ -60,7 +60,7 @@ def test_gains_equal_the_coupled_riccati_solution(seed, modes, n, m):
     )
     policy = fg.plan(g, u, horizon=6, compiled=seed == 0)
     gains, V = riccati(As, Bs, Qs, R, P, 6)
-    assert policy.exact and policy.gain.dims == ("time", "s", "u", "x")
+    assert policy.exact == (modes == 1) and policy.gain.dims == ("time", "s", "u", "x")
     np.testing.assert_allclose(policy.gain, gains, atol=1e-8)
     np.testing.assert_allclose(policy.hessian[0], V, rtol=1e-8, atol=1e-8)
 

@@ -48,7 +48,7 @@ def test_limits_on_two_inputs_give_the_constrained_optimum():
     assert policy.converged and not policy.exact and (abs(best.x) == 1).any()
     np.testing.assert_allclose(policy.path["u"].values.ravel(), best.x, atol=1e-4)
     np.testing.assert_allclose(policy.action, best.x[:2], atol=1e-4)
-    assert policy.cost == pytest.approx(best.fun)
+    assert policy.nominal_cost == pytest.approx(best.fun)
     # Left alone this plant would grow by 10^190 over the horizon.
     long = fg.plan(g, u, 2000, [0.2, 0.1], limits=1.0)
     np.testing.assert_allclose(long.action, fg.plan(g, u, 2000, [0.2, 0.1]).action)
@@ -87,11 +87,13 @@ def test_restarts_swing_a_weak_pendulum_up_from_rest():
     inputs = policy.path["u"].values
     assert np.cos(policy.path["x"][-1, 0]) < -0.95 and abs(inputs).max() == 3.0
     best = refined(swing, lambda x, u: height(x) + u @ u / 2, [0.0, 0.0], inputs, 3.0)
-    assert policy.cost == pytest.approx(best.fun, rel=1e-4)
+    assert policy.nominal_cost == pytest.approx(best.fun, rel=1e-4)
     alone = schedules.Iterated(restarts=0)
-    assert fg.plan(g, u, 50, [0.0, 0.0], alone, limits=3.0).cost == pytest.approx(50 * 60)
+    assert fg.plan(g, u, 50, [0.0, 0.0], alone, limits=3.0).nominal_cost == pytest.approx(50 * 60)
     warm = fg.plan(g, u, 50, [0.0, 0.0], alone, limits=3.0, guess=inputs)
-    assert warm.cost <= policy.cost * (1 + 1e-12)  # an interior point ends just inside
+    assert warm.nominal_cost <= policy.nominal_cost * (
+        1 + 1e-12
+    )  # an interior point ends just inside
     with pytest.warns(fg.ConvergenceWarning):
         hasty = fg.plan(g, u, 50, [0.3, 0.0], schedules.Iterated(1), limits=3.0)
     assert not hasty.converged

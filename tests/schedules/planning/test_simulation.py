@@ -5,7 +5,7 @@ import pytest
 
 import factorgraph as fg
 from factorgraph import plots
-from factorgraph.nodes import Categorical, Cost, Normal
+from factorgraph.nodes import Categorical, Constraint, Cost, Normal
 
 A, B = np.array([[1.0, 0.1], [0.0, 1.0]]), np.array([[0.0], [0.1]])
 
@@ -43,13 +43,15 @@ def test_a_graph_moves_as_its_factors_say(lead):
 
 
 def test_a_function_is_stepped_and_drawn():
-    pilot = fg.Controller(cart(), "u", 3, limits=0.01, compiled=False)
+    g = cart()
+    g.add(Constraint(g["x"]["vel"], upper=0.5))
+    pilot = fg.Controller(g, "u", 3, limits=0.01, compiled=False)
     run = fg.simulate(pilot, lambda x, u: A @ x + B @ u, 3, [0.0, 0.0], sensor=lambda x: x[0])
     np.testing.assert_allclose(run.x.sel(x_="vel"), [0, 0.001, 0.002], atol=1e-6)
     panels = {ax.get_ylabel(): ax for ax in plots.plot_loop(run, limits={"x": (None, 2.0)})}
     assert set(panels) == {"x", "y", "s", "u"}
     assert {line.get_ydata()[0] for line in panels["u"].lines[1:]} == {-0.01, 0.01}
-    assert panels["x"].lines[-1].get_ydata()[0] == 2.0
+    assert {line.get_ydata()[0] for line in panels["x"].lines[2:]} == {0.5, 2.0}
 
 
 def test_a_plant_that_says_too_little_is_refused():

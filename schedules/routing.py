@@ -51,6 +51,8 @@ NARROW_FIT = 40
 #: A chain's compile time grows with its hidden real slots. Beyond these, over time and over a
 #: plate, a tree gives the first answer far sooner.
 MANY_SLOTS, SEVERAL_SLOTS = 24, 8
+#: Without time, heavy tails run as a chain in a graph of up to this many factors.
+FEW_READINGS = 40
 #: A step that a factor is pinned to adds loops, which take as long to compile as this many slots.
 SLOTS_PER_PIN = 3
 #: A chain whose message has more states than two to this power may lose to a tree.
@@ -302,30 +304,15 @@ def _approximation(problem: Problem) -> Schedule:
     """Return expectation propagation or one pass, for a graph without time that is not linear.
 
     One pass wins where only functions need approximating, and propagation would lose what one joint
-    belief keeps: an unknown angle, or the correlation around a loop through a function's value. It
-    also wins where counts tie the effects of groups together under modes. Without modes, counts and
-    heavy tails are propagated under one joint belief.
+    belief keeps: an unknown angle, or the correlation around a loop through a function's value.
     """
     from factorgraph.schedules.loopy.schedules import ExpectationPropagation
 
     template, propagation = problem.template, ExpectationPropagation()
     if problem.needs_moment_matching:
         curved = [f for f in template.factors if not _has_exact_rule(f, problem)]
-        if all(f.has.stand_in for f in curved):
-            counts = (
-                ref.variable.name
-                for f in curved
-                if f.counts
-                for ref in f.ports["out"].atoms()
-                if isinstance(ref, Ref)
-            )
-            known = all(problem.complete(name) or name in template.outputs for name in counts)
-            if known and not _Outline.of(problem).mixed:
-                from factorgraph.schedules.gauss_newton.propagation import JointPropagation
-
-                return JointPropagation()
-            if any(f.entries for f in curved) and not propagation.bind(problem).network.tree:
-                return ForwardBackward()
+        if all(factor.has.stand_in for factor in curved):
+            return _for_counts_and_tails(problem, curved) or propagation
         return propagation
     hidden = [
         (factor, out.variable)
@@ -401,6 +388,38 @@ def _flat_or_loopy(problem: Problem, hidden: set[Variable]) -> bool:
         return False
     rows = (g.sites[:, inner[g.sites[0]]].tolist() for g in flat.split(inner))
     return has_loop(row for each in rows for row in each)
+
+
+def _for_counts_and_tails(problem: Problem, factors: Sequence[Factor]) -> Schedule | None:
+    """Return a schedule that keeps one joint belief, if some factors without time need one.
+
+    A tree is quickest. A chain holds modes too, and a reading whose heavy tail widens the belief,
+    which matters among a few.
+    """
+    from factorgraph.schedules.gauss_newton.propagation import JointPropagation
+    from factorgraph.schedules.loopy.schedules import ExpectationPropagation
+
+    outline, heavy = _Outline.of(problem), any(factor.heavy_tailed for factor in factors)
+    counts = (x.part[0].variable.name for x in factors if x.counts and x.part)
+    if not all(problem.complete(name) or name in problem.template.outputs for name in counts):
+        return ForwardBackward()
+    if not outline.mixed:
+        few = outline.unrolled(problem) <= FEW_READINGS and outline.slots <= SEVERAL_SLOTS
+        # A chain weighs only readings, so one hidden child among several could mislead it.
+        read = all(x.part and x.part[0].variable.name in problem.values for x in factors)
+        alone = len(factors) == 1 and not factors[0].dims
+        return ForwardBackward() if heavy and few and (read or alone) else JointPropagation()
+    if not any(factor.entries for factor in factors):
+        return ForwardBackward() if heavy and outline.slots <= MANY_SLOTS else None
+    if ExpectationPropagation().bind(problem).network.tree:
+        return None
+    if outline.slots > MANY_SLOTS:
+        raise ScheduleError(
+            f"{factors[0]} ties {outline.slots} unknown reals together under hidden modes, and no "
+            "schedule is both quick and right for that. Ask for schedules.ForwardBackward(), which "
+            "takes minutes to compile, or ExpectationPropagation(), whose variances are too small."
+        )
+    return ForwardBackward()
 
 
 def _static_and_nonlinear(problem: Problem) -> bool:

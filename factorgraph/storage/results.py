@@ -19,7 +19,7 @@ from factorgraph.errors import (
 from factorgraph.results.beliefs import Belief
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
-from factorgraph.variables import Ref
+from factorgraph.variables import Ref, Variable
 
 #: What is kept of a posterior besides its beliefs, where it has them.
 FINDINGS = ("log_evidence", "log_evidence_by_step", "step_log_evidence", "free_energy", "time")
@@ -97,6 +97,12 @@ class SavedPosterior(Posterior):
     def predict(self, *arguments: Any, **options: Any) -> Posterior:
         """Return the posterior for new data; see `Posterior.predict`."""
         return self._again.predict(*arguments, **options)
+
+    def _read(self, variable: Variable) -> Belief:
+        """Return the saved belief about an output with gaps, and otherwise the data."""
+        return (
+            self._belief([variable]) if variable.name in self.beliefs else super()._read(variable)
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

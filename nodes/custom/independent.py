@@ -147,7 +147,7 @@ class Independent(Factor):
         """What each term makes of a flat belief, when its moments are matched under the cavity."""
         _, likelihood, constant, seen = self.terms(**ports)
         likelihood = tree.apply(lambda x: x + np.zeros(cavity.at.shape), likelihood)
-        log_mass, moved, left = self._match(likelihood, cavity.at, 1.0, np.True_, cavity)
+        log_mass, moved, left = self._match(likelihood, cavity.at, 1.0, np.True_, cavity, 1e-3)
         parts = (log_mass + constant, 0.0), (cavity.at + moved, 0.0), (left, np.inf)
         log_mass, mean, variance = (np.where(seen, x, blank) for x, blank in parts)
         return log_mass, mean, variance
@@ -160,7 +160,7 @@ class Independent(Factor):
         return found.log_mass, whole.mean, whole.cov
 
     @property
-    def _match(self) -> sources.Match:
+    def _match(self) -> Callable[..., tuple[Array, Array, Array]]:
         return outliers.match if self.heavy_tailed else scalar.match
 
     def _curvature(self, likelihood: Any, slope: Array, weight: Array) -> Array:

@@ -24,7 +24,12 @@ SETTLED, MOST_ROUNDS = 0.2, 20
 
 
 def match(
-    likelihood: ScalarLikelihood, mean: Array, variance: Array, flat: Array, ahead: Ahead | None
+    likelihood: ScalarLikelihood,
+    mean: Array,
+    variance: Array,
+    flat: Array,
+    ahead: Ahead | None,
+    retained: float = scalar.RETAINED,
 ) -> tuple[Array, Array, Array]:
     """As `scalar.match`, but by least squares while a smoother is still finding the weights."""
     if ahead is None:
@@ -32,7 +37,7 @@ def match(
     weighed = _bounded((likelihood, ahead.at**2 + ahead.spread), mean, variance, flat, None)
 
     def matched() -> Tree:
-        found = scalar.match(likelihood, mean, variance, flat, ahead)
+        found = scalar.match(likelihood, mean, variance, flat, ahead, retained)
         return tree.apply(lambda a, b: np.where(ahead.matching > 0, a, b), found, weighed)
 
     return cond((ahead.matching > 0).any(), matched, lambda: weighed)

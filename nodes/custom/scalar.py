@@ -51,7 +51,12 @@ class ScalarLikelihood(Protocol):
 
 
 def match(
-    likelihood: ScalarLikelihood, mean: Array, variance: Array, flat: Array, ahead: Ahead | None
+    likelihood: ScalarLikelihood,
+    mean: Array,
+    variance: Array,
+    flat: Array,
+    ahead: Ahead | None,
+    retained: float = RETAINED,
 ) -> tuple[Array, Array, Array]:
     """As `tilted`. With what lies `ahead`, match moments under that too, and divide it out.
 
@@ -66,7 +71,7 @@ def match(
     slope = slope - precision * (mean - ahead.at)
     log_mass, step, left = tilted(likelihood, mean + slope * both, both, flat & ~helps)
     moved = step + slope * both
-    least = RETAINED * (own + likelihood.slopes(mean + moved)[1])
+    least = retained * (own + likelihood.slopes(mean + moved)[1])
     least = np.maximum(least, (1e-4 * step / both) ** 2)  # or its peak would lie too far off
     left = 1 / np.maximum(1 / left - precision, np.where(precision == 0, 0.0, least))
     back = (slope - precision * moved) * left

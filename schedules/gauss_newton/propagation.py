@@ -26,6 +26,7 @@ from factorgraph.messages.elimination import HALF_LOG_TWO_PI
 from factorgraph.messages.rows import Rows
 from factorgraph.messages.sources import ALONE, Ahead
 from factorgraph.options import require_count, require_size
+from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.gauss_newton.binding import ITERATION, in_numpy, with_outputs
@@ -35,7 +36,7 @@ from factorgraph.schedules.junction.equations import GroupEquations
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
 from factorgraph.schedules.junction.plan import TreePlan
 from factorgraph.schedules.junction.sends import InterpretedRunner
-from factorgraph.variables import TIME, Ref
+from factorgraph.variables import Ref
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -266,6 +267,17 @@ class Propagation(Binding):
         return tree.apply(chosen, tuple(new), (status, *old))
 
 
+class _Explaining(Propagation):
+    def result(self, problem: Problem, workspace: Workspace) -> Any:
+        beliefs = super().result(problem, workspace)
+        replaced = self._replaced([workspace[x] for x in self._stand_ins])
+        best = self._trees.beliefs.best.solve(replaced)
+        how = JointPropagation(self._iterations, self._tol)
+        return Explanation(
+            problem, best._codes, np.asarray(best.log_weight), beliefs.exact, how.infer
+        )
+
+
 def _damped(old: StandIns, new: StandIns, rate: Array) -> StandIns:
     """Return a weighted geometric mean of two stand-ins, as high as the new one at the belief."""
     variance = 1 / (rate / new.variance + (1 - rate) / old.variance)
@@ -309,16 +321,15 @@ class JointPropagation(Schedule):
 
     def bind(self, problem: Problem) -> Binding[Posterior]:
         """Return the iterations, and the passes that find every belief at their end."""
-        if TIME in problem.template.dims:
-            raise ScheduleError(
-                "JointPropagation is for graphs without time. Along time, ForwardBackward does "
-                "the same."
-            )
         return Propagation(problem, int(self.iterations), self.tol)
 
     def bind_joint(self, problem: Problem, refs: Sequence[Ref]) -> Binding[Posterior]:
         """Return the same iterations: their posterior plans a tree for each joint belief."""
         return self.bind(problem)
+
+    def bind_best(self, problem: Problem) -> Binding[Explanation]:
+        """Return the same iterations, and the best states of any discrete part that lies apart."""
+        return _Explaining(problem, int(self.iterations), self.tol)
 
     def sample(self, problem: Problem, n: int | None, seed: Any) -> "dict[str, xr.DataArray]":
         """Draw from the Gaussian."""

@@ -412,6 +412,22 @@ def test_fifty_group_effects_agree_with_quadrature_alone_and_in_a_batch(node):
     assert np.allclose(both["effect"].values[0], post["effect"].values, atol=1e-4)
 
 
+def test_a_saved_regression_keeps_its_predictions_and_has_an_explanation(tmp_path):
+    g, data = fg.Graph(), {"y": [3, np.nan, 5]}
+    g.add(Poisson(g.real("y", over="case"), g.real("b")))
+    fg.save(post := fg.infer(g, data), tmp_path / "post.nc")
+    assert np.isclose(fg.load(tmp_path / "post.nc")["y"].values[1, 0], 4, rtol=0.01)
+    assert np.allclose(fg.most_probable(g, data)["b"], post["b"].values)
+
+
+def test_one_heavy_tailed_reading_can_widen_a_static_belief():
+    g, xs = fg.Graph(), np.linspace(-9, 9, 901)
+    x = g.real("x")
+    post = fg.infer(g.add(Normal(x, 0, cov=1.0), StudentT(g.real("y"), x, 1.0, 3)), {"y": 4.0})
+    weights = special.softmax(stats.t.logpdf(xs, 3, 4) - xs**2 / 2)
+    assert np.isclose(post["x"].var.item(), weights @ xs**2 - (weights @ xs) ** 2, rtol=1e-3)
+
+
 def test_a_count_that_is_read_later_keeps_its_likelihood_beside_a_gap():
     g, y = level(lambda y, x: Poisson(y, x - 0.1 * y.prev)), [1, 0, 0, 9, 0]
     whole, gappy = (fg.infer(g, {"y": x}, compiled=False) for x in (y, [*y, np.nan]))

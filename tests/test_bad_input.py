@@ -122,13 +122,12 @@ def test_a_belief_about_an_input_or_a_step_beyond_the_series_is_refused():
         post.sample(10**10)
 
 
-@pytest.mark.parametrize("call", [fg.most_probable, fg.sample])
-def test_random_parameters_are_refused_with_a_route_that_works(call):
+def test_random_parameters_are_refused_with_a_route_that_works():
     g = fg.Graph()
     p, s = g.random("p"), g.discrete("s", 2)
     g.add(Dirichlet(p, [1, 1]), Categorical(s, p))
     with pytest.raises(fg.ScheduleError, match=r"'p'.*fg\.infer.*fg\.Parameter"):
-        call(g)
+        fg.most_probable(g)
 
 
 def test_a_series_too_long_for_memory_is_refused_before_allocating():

@@ -29,7 +29,7 @@ def limited_plans(trials=300, n=3, m=2, horizon=15):
             matrix, -np.hstack([*free, np.zeros(horizon * m)]), (-1, 1), "bvls", 1e-14
         )
         policy = fg.plan(g, u, horizon, start, limits=1.0, parameters={"A": A, "B": B})
-        excess.append(policy.cost / best.cost - 1)
+        excess.append(policy.nominal_cost / best.cost - 1)
     print(f"limits: worst excess cost over bounded least squares {max(excess):.1e} in {trials}")
 
 

@@ -175,16 +175,27 @@ def for_plan(
 ) -> "Planner[Any]":
     """Return the planner that was asked for, or the exact one if it serves, or else `Iterated`.
 
+    Hidden modes call for one that plans over beliefs.
     A plan that is `repeated` at every step, as a controller's is, takes only a few passes.
     """
     from factorgraph.schedules.planning.backward import DynamicProgramming, Planner
     from factorgraph.schedules.planning.iterated import IN_THE_LOOP, Iterated
+    from factorgraph.schedules.planning.sensors import Sensors
 
-    if schedule is None and DynamicProgramming.obstacle(task):
-        return IN_THE_LOOP if repeated else Iterated()
     if not isinstance(schedule, Planner | None):
         raise ScheduleError(f"{schedule!r} does not plan. Pass one such as schedules.Iterated().")
-    return schedule or DynamicProgramming()
+    if schedule is not None:
+        return schedule
+    found: Planner[Any] = DynamicProgramming()
+    if DynamicProgramming.obstacle(task):
+        found = IN_THE_LOOP if repeated else Iterated()
+    if not task.stage.modes or Sensors.of(task).complete:
+        return found
+    from factorgraph.schedules.planning.beliefs import DualControl, PointBased
+
+    if not PointBased.obstacle(task):
+        return PointBased()
+    return found if DualControl.obstacle(task) else DualControl(found)
 
 
 def for_paths() -> Schedule:

@@ -64,7 +64,7 @@ class BelievedRegression(Wrapper):
         return self.forward(weights, root, **parents).mean + np.vecmat(noise, root)
 
 
-class Reader(NamedTuple):
+class BelievedReader(NamedTuple):
     """A stand-in, the parameter that it stands for, and which regressors are decided inputs."""
 
     factor: Factor
@@ -80,7 +80,7 @@ class BelievedGraph:
         keys = decided if isinstance(decided, list | tuple) else [decided]
         self._decided = {template.variable(key).name for key in keys}
         self._variables = {k: v for k, v in template.variables.items() if v.kind != "random"}
-        self._readers: list[Reader] = []
+        self._readers: list[BelievedReader] = []
         arrays = [which.values for _, which in template.labelled]
         length = {} if any(TIME in x.dims for x in arrays) else {TIME: 64}
         self._sizes = _plate_sizes(template, {**length, **(sizes or {})})
@@ -146,7 +146,7 @@ class BelievedGraph:
         shape, found = factor.parameter_shape, list[Factor]()
         if not factor.has.design:
             stand_in: Factor = BelievedTable(factor, probs=self._array(parameter, shape))
-            self._readers.append(Reader(stand_in, parameter, np.zeros(0, int), []))
+            self._readers.append(BelievedReader(stand_in, parameter, np.zeros(0, int), []))
             return [stand_in]
         pushed, inputs, start = list[int](), list[str](), 0
         for regressor in (factor.ports[name] for name in factor.regressors):
@@ -167,7 +167,7 @@ class BelievedGraph:
             factor, weights=weights, root=self._array(parameter, shape[:1] * 2)
         )
         del stand_in.ports[port]
-        self._readers.append(Reader(stand_in, parameter, np.array(pushed, int), inputs))
+        self._readers.append(BelievedReader(stand_in, parameter, np.array(pushed, int), inputs))
         return [*found, stand_in]
 
     def _array(

@@ -40,6 +40,8 @@ HALVING, HALVINGS = "halving", 8
 FEWEST_RESTARTS, MOST_RESTARTS = 4, 12
 #: An attempt gives up once its steps have been damped this much without a gain.
 MOST_DAMPING = 1e3
+#: The passes in which the spread that costs are averaged over may change.
+SPREADING = 16
 #: Branches that merge share a bound, and passes settle only slowly on which of them does the work.
 SHARED_TOL = 1e-5
 
@@ -106,8 +108,8 @@ class IteratedBinding(PlanBinding):
         straight = all(x.instance.factor.linear or not x.instance.reals for x in stage.constraints)
         self.convex = straight and not stage.nonlinear and not stage.choices
         # Paths that branch spread out, which adds to the cost and must be carried along.
-        self.branches = len(stage.axes) > len(stage.averaged)
-        self.noisy = self.branches and not stage.nonlinear
+        self.branches = len(stage.axes) > len(stage.averaged) or stage.smoothed
+        self.noisy = self.branches and (stage.smoothed or not stage.nonlinear)
         state = Situation(
             Spec(lead), Spec((*lead, n)), Spec((*lead, n, n)) if self.branches else None
         )
@@ -133,13 +135,16 @@ class IteratedBinding(PlanBinding):
         self._tied = bool(bounds and stage.modes)
         #: Riccati's matrix and gain without the bounds, which say how paths spread about the plan.
         self.feedback = None
-        if self._chancy or (self.branches and stage.constraints):
+        if self._chancy or stage.smoothed or (self.branches and stage.constraints):
             free = Feedback(self.value.like.hessian, self.law.like.gain)
             view = labels.fields(stage.modes, gain=(labels.inputs, labels.state))
             self.feedback = Edge("feedback without bounds", free, (TIME,), fill=0, view=view)
         self.attempts = attempts = Attempts(self)
         improve = Repeat(ITERATION, [*self._line_search(), *self._backward()], until=self.done)
         body = [*attempts.begin(), *([self.interior.begin()] if self.interior else []), improve]
+        if stage.smoothed:
+            first = wire("spread as the guess does", _guessed, [self.law], self.feedback)
+            body.insert(-1, self.along([first]))
         args = [attempts.record, attempts.best.at(time=self.past), self.start]
         steps: list[Step] = [
             Repeat(ATTEMPT, [*body, *attempts.end()], until=attempts.finished),
@@ -302,7 +307,13 @@ class IteratedBinding(PlanBinding):
         if not self.branches or not stage.n:
             return Gaussian.of(mean)
         root = linalg.root(leg.state.cov) @ linalg.join([np.eye(stage.n), law.gain.mT], -1, 2)
-        return Gaussian.of(mean, {"spread": align(root, stage.modes, stage.axes)})
+        return Gaussian.of(mean, {rules.SPREAD: align(root, stage.modes, stage.axes)})
+
+    def _point(self, leg: Leg, law: Law | None) -> Gaussian:
+        """Return the vector that derivatives are taken by, with its spread under any `law`."""
+        point = rules.point(self.stage, leg.state.mean, leg.inputs)
+        roots = {} if law is None else self._spread_point(leg, law).roots
+        return Gaussian.of(point.mean, point.roots | roots)
 
     def _backward(self) -> list[Step]:
         stage, inside, holding = self.stage, self.interior, self.attempts.holding
@@ -315,7 +326,7 @@ class IteratedBinding(PlanBinding):
         def lower(now: Centring, totals: PassTotals) -> Centring:
             return centring.lowered(now, totals, self.how.tol, self.convex, bool(stage.choices))
 
-        point = Derived(lambda leg: rules.point(stage, leg.state.mean, leg.inputs), self.path)
+        point = Derived(self._point, self.path, self.feedback if stage.smoothed else None)
         about = Derived(lambda leg: leg.state.mean, self.path.at(time=Shift(1)))
         trust = Derived(_trust_region, self.progress, self.path, self.limits)
         work = Transition(
@@ -368,14 +379,21 @@ class IteratedBinding(PlanBinding):
         """Add the sends of Riccati's step without the bounds, and return the next step's matrix."""
         assert self.feedback is not None
 
-        def minimise(cost: Quadratic) -> Feedback:
+        def minimise(cost: Quadratic, i: Array, last: Feedback) -> Feedback:
             value, law = rules.minimise(self.stage, cost)
-            return Feedback(value.hessian, law.gain)
+            if not self.stage.smoothed:
+                return Feedback(value.hessian, law.gain)
+            # The gain sets the spread, and that the curvature. So it moves halfway, and then stays.
+            share = np.where(i == 0, 1.0, np.where(i < SPREADING, 0.5, 0.0))
+            gain = last.gain + share * (law.gain - last.gain)
+            closed = linalg.join([np.eye(self.stage.n), gain.mT], -1, 2)
+            return Feedback(cost.through(closed).hessian, gain)
 
         later = self.value.at(time=Shift(1))
         bend = Derived(lambda law: law.hessian, self.feedback.at(time=Shift(1)))
         cost = work.backward(Derived(lambda x, y: x._replace(hessian=y), later, bend), about)
-        work.sends.append(wire("minimise without bounds", minimise, [cost], self.feedback))
+        args = [cost, Index(ITERATION), self.feedback]
+        work.sends.append(wire("minimise without bounds", minimise, args, self.feedback))
         return bend
 
     def _check(
@@ -425,6 +443,10 @@ class IteratedBinding(PlanBinding):
         # Short of convergence a further step is untried, so only reconcile the modes' inputs.
         cost = cost._replace(gradient=np.where(status.converged, cost.gradient, 0.0))
         return self._shared(cost, leg, start)
+
+
+def _guessed(law: Law) -> Feedback:
+    return Feedback(0.0, law.gain)
 
 
 def _taken(now: Centring, share: Array, accepted: Array) -> Centring:

@@ -32,8 +32,8 @@ from factorgraph.schedules.planning.stage import Stage
 DECISION = "decision"
 #: The source of how far runs have strayed from the path by now.
 SPREAD = "spread"
-#: The most points over which a cost that is not quadratic is averaged, in few dimensions.
-SMOOTHING_POINTS = 48
+#: The points over which a cost that is not quadratic is averaged.
+SMOOTHING_POINTS = 64
 #: A table of this many probabilities takes longer to average by than to test for a change.
 LARGE_TABLE = 10_000
 #: The share of a cost to go that round-off alone may change from step to step.
@@ -358,7 +358,9 @@ def _settling_mean(probs: Array, values: Array, axis: int) -> Array:
 def _smoothed(factor: Factor, size: int, at: dict[str, Array], reals: Gaussian) -> Quadratic:
     """Return the mean of any cost over its noise, with the means of its derivatives."""
     roots = {key: root for key, root in reals.roots.items() if key != DECISION}
-    rule, rank = quadrature.points(reals.size, SMOOTHING_POINTS), reals.mean.ndim - 1
+    n, rank = reals.size, reals.mean.ndim - 1
+    # A coarse grid would stop short of the tails, which is where a steep cost lies.
+    rule = quadrature.points(n) if n < 3 else quadrature.scattered(n, max(SMOOTHING_POINTS, 8 * n))
     points = rule.placed(reals.mean, linalg.root(Gaussian.of(reals.mean, roots).cov)).mT
     sizes = {k: x.shape[-1] for k, x in at.items() if isinstance(factor.ports[k], Affine)}
     ports = {k: np.expand_dims(x, rank) for k, x in at.items()}

@@ -16,7 +16,6 @@ from factorgraph.expressions.matrices import include, is_zero, product, square_m
 from factorgraph.factor import Factor
 from factorgraph.nodes.categorical import Categorical
 from factorgraph.nodes.normal import Normal
-from factorgraph.nodes.sde import LinearSDE
 from factorgraph.variables import TIME, Ref, Variable
 
 #: The most joint states that the first steps of discrete chains may have.
@@ -107,9 +106,9 @@ def _dynamics(first: Variable, factors: Sequence[Factor]) -> dict[Variable, Fact
                 f"the whole of it at each step, and there is {own or 'none'}."
             )
         factor = own[0]
-        if isinstance(factor, LinearSDE) and variable is first:
+        if factor.continuous and variable is first:
             alone = all(ref.variable is first for ref in factor.refs if _moves(ref))
-            factor = factor.at_even_steps() if alone else factor
+            factor = factor.at_even_steps() if alone else factor  # type: ignore[attr-defined]
         found[variable] = factor
         changing = [
             *factor.varying,

@@ -1,6 +1,6 @@
 """Data for dynamics in continuous time: merging series by their times, and the gaps between."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from factorgraph.data.series import Series
 from factorgraph.errors import DataError
 from factorgraph.indexes.axes import require_sound
 from factorgraph.template import Template
-from factorgraph.variables import GAP, TIME
+from factorgraph.variables import GAP, TIME, Variable
 
 #: Two series' numeric times are one if they differ by less than this share of the shortest gap.
 SAME = 1e-8
@@ -69,7 +69,7 @@ def on_one_clock(
     """
     given, times = _named(given), None
     if template.period is None:
-        given = merged(template, given)
+        given = merged(given, template.held)
     else:
         given, times = steps.spread(template, given, arrays)
     if template.clocked and (GAP not in given or np.isnan(given[GAP].array).all()):
@@ -82,8 +82,8 @@ def on_one_clock(
     return given, times
 
 
-def merged(template: Template, given: Mapping[str, Series]) -> dict[str, Series]:
-    """Return data with a row for every time that any has. Inputs are held, and readings missing."""
+def merged(given: Mapping[str, Series], held: Collection[str]) -> dict[str, Series]:
+    """Return data with a row for every time that any has. Rows that one lacks are gaps, or held."""
     dated = {name: x.coords[TIME] for name, x in given.items() if TIME in x.coords}
     first: Any = next(iter(dated.values()), None)
     if all(labels is first or labels.equals(first) for labels in dated.values()):
@@ -106,8 +106,15 @@ def merged(template: Template, given: Mapping[str, Series]) -> dict[str, Series]
     places[order] = np.append(0, np.cumsum(apart))
     found = dict(given)
     for name, rows in zip(dated, np.split(places, np.cumsum([*map(len, every)])), strict=False):
-        found[name] = steps.scattered(given[name], rows, len(times), times, name in template.held)
+        found[name] = steps.scattered(given[name], rows, len(times), times, name in held)
     return found
+
+
+def components(
+    template: Template, variable: Variable, given: dict[str, Series]
+) -> dict[str, Series]:
+    """Return a variable's components, each of which may have times of its own, `merged`."""
+    return merged(given, given if variable.name in template.held else ())
 
 
 def coming(
@@ -121,7 +128,7 @@ def coming(
     future = _named(future)
     stated = GAP in future and np.isnan(future[GAP].array).all()
     own = {k: x for k, x in future.items() if stated or not steps.only_count(x.coords.get(TIME))}
-    own = merged(template, own) if stated or template.period is None else {}
+    own = merged(own, template.held) if stated or template.period is None else {}
     labels = next((x.coords[TIME] for x in own.values() if TIME in x.coords), None)
     if labels is not None and past is not None and (stated or len(labels) == count):
         if count not in (None, len(labels)):

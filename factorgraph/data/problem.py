@@ -1,6 +1,7 @@
 """A graph together with its data and parameter values: what a schedule is asked to solve."""
 
 import copy
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -248,7 +249,9 @@ def read_series(template: Template, data: Any) -> dict[str, series.Series]:
             f"Data must map variable names to values, as in {{'y': readings}}, not be a "
             f"{type(data).__name__}. The variables are {list(template.variables)[:12]}."
         )
-    found, items = {}, data.items()
+    found, items, merge = {}, data.items(), None
+    if template.continuous or template.period is not None:
+        merge = functools.partial(clocks.components, template)
     if not isinstance(data, Mapping):
         from factorgraph.data import cases
 
@@ -264,7 +267,7 @@ def read_series(template: Template, data: Any) -> dict[str, series.Series]:
             raise DataError(f"The random parameter {variable.name!r} takes a prior, not data.")
         if value is not None:
             found[variable.name] = each = series.read(
-                variable, value, template.implied.get(variable.name, ())
+                variable, value, template.implied.get(variable.name, ()), merge
             )
             for dim in each.dims[: len(each.dims) - len(variable.over)]:
                 if dim in template.dims or dim in template.variables:

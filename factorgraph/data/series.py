@@ -1,6 +1,6 @@
 """Reading the data of one variable: its axes, its labels and its values."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,10 +27,16 @@ class Series:
     coords: dict[str, Any] = field(default_factory=dict)
 
 
-def read(variable: Variable, value: Any, implied: Sequence[Any] = ()) -> Series:
+Merge = Callable[[Variable, dict[str, Series]], dict[str, Series]]
+
+
+def read(
+    variable: Variable, value: Any, implied: Sequence[Any] = (), merge: Merge | None = None
+) -> Series:
     """Return a private copy of one variable's data: floats with NaN, or state codes.
 
-    `implied` has the labels that coefficients gave to components that have no names.
+    `implied` has the labels that coefficients gave to components that have no names. `merge`
+    puts components that are given apart on the same times.
     """
     if type(value) is np.ndarray and value.dtype != object:
         series = Series(value, variable.over)
@@ -43,7 +49,7 @@ def read(variable: Variable, value: Any, implied: Sequence[Any] = ()) -> Series:
             cure = "Use less, or chunk a batch of problems with Dask."
             memory.require(16 * count, f"The data for {variable.name!r}", cure)
         try:
-            series = _from_any(variable, value, variable.along(implied))
+            series = _from_any(variable, value, variable.along(implied), merge)
         except MismatchError as error:
             raise DataError(f"The data for {variable.name!r} {error}") from None
     convert = _codes if variable.kind == "discrete" else _floats
@@ -51,27 +57,29 @@ def read(variable: Variable, value: Any, implied: Sequence[Any] = ()) -> Series:
     return series
 
 
-def _from_any(variable: Variable, value: Any, own: Along) -> Series:
+def _from_any(variable: Variable, value: Any, own: Along, merge: Merge | None) -> Series:
     if is_a(value, "xarray", "DataArray"):
         return _from_xarray(variable, value, own)
     if is_pandas(value):
         return _from_pandas(variable, value, own)
     real, over = variable.kind != "discrete", variable.over
     if isinstance(value, Mapping) and real:
-        return _from_components(variable, value, own)
+        return _from_components(variable, value, own, merge)
     roles = [*map(Along, over), *[own] * real]
     found = Labelled.of(value, roles).arranged(roles)
     coords = {dim: x for dim, x in zip(over, found.labels, strict=False) if x is not None}
     return Series(found.array, over, coords)
 
 
-def _from_components(variable: Variable, value: Mapping[Any, Any], own: Along) -> Series:
+def _from_components(
+    variable: Variable, value: Mapping[Any, Any], own: Along, merge: Merge | None
+) -> Series:
     """Read a dict or Dataset that has an entry for each component."""
     axes, keys = Axes(), list(value)
     parts: list[Series] = []
-    for key in (keys[i] for i in own.order(keys)):
-        name = f"{variable.name}[{key!r}]"
-        part = read(Variable(name, "real", 1, variable.over), value[key])
+    names = {f"{variable.name}[{keys[i]!r}]": keys[i] for i in own.order(keys)}
+    given = {k: read(Variable(k, "real", 1, variable.over), value[x]) for k, x in names.items()}
+    for name, part in (merge(variable, given) if merge else given).items():
         if parts and part.dims != parts[0].dims:
             raise DataError(f"The components of {variable.name!r} differ in their dimensions.")
         parts.append(Series(axes.admit(part.array, part.dims, part.coords, name), part.dims))

@@ -52,6 +52,13 @@ def test_series_on_different_clocks_are_merged_and_inputs_held(dated):
     agrees(post["x"], *process(TIMES, [1, 1, 1, -1, -1], A, B))
 
 
+def test_the_components_of_a_variable_may_have_their_own_clocks_too():
+    g = walk()
+    g.add(Normal(g.real("both", ["a", "b"], over="time"), np.ones((2, 1)) @ g["x"], [0.1, 0.3]))
+    data = {"both": {"b": pd.Series(B), "a": pd.Series(A)}, "u": pd.Series(PUSH)}
+    agrees(fg.infer(g, data, compiled=False)["x"], *process(TIMES, [1, 1, 1, -1, -1], A, B))
+
+
 def test_times_that_differ_by_round_off_are_one():
     a, b = pd.Series(0.0, 0.1 * np.arange(7)), pd.Series(0.0, 0.3 * np.arange(3))
     assert fg.infer(walk(), {"a": a, "b": b, "u": a}, compiled=False)["x"].mean.size == 7

@@ -221,7 +221,7 @@ class NonlinearSDE(SDE, Nonlinear):
     @property
     def effort(self) -> int:
         """One step may take thousands of calls, so even a short run is worth compiling."""
-        return 500
+        return 5000
 
     def check(self) -> None:
         """Note also whether there is any noise to follow."""

@@ -344,8 +344,14 @@ def at_end(belief):
     return values[-1] if "time" in belief.dims else values
 
 
+def integrates(case):
+    """Tell whether each draw takes an integration, which is slow in NumPy."""
+    return any(f.continuous and not f.linear for f in case.graph().factors)
+
+
 def infer(case, schedule):
-    post = fg.infer(case.graph(), case.given(), schedule, compiled=False)
+    many = isinstance(schedule, schedules.Particles) and integrates(case)
+    post = fg.infer(case.graph(), case.given(), schedule, compiled=many)
     return verdict(post, case.oracle(), at_end)
 
 
@@ -400,7 +406,9 @@ def best(case, schedule):
 def sample(case, schedule):
     if schedule is None:
         refined = any(factor.has.reweighted for factor in case.graph().factors)  # slow in NumPy
-        draws = fg.sample(case.graph(), case.given(), 500, seed=0, compiled=refined)
+        draws = fg.sample(
+            case.graph(), case.given(), 500, seed=0, compiled=refined or integrates(case)
+        )
     else:
         draws = fg.infer(case.graph(), case.given(), schedule, compiled=False).sample(500, seed=0)
     for name, right in case.oracle().beliefs.items():

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,8 +11,12 @@ import numpy as np
 from factorgraph.coefficients import Values
 from factorgraph.data.problem import Problem
 from factorgraph.engine import catalogue, revision
+from factorgraph.engine.auditing import calls_back
 from factorgraph.engine.digests import digest
+from factorgraph.engine.pickling import Reach, is_toolkits
+from factorgraph.engine.pinning import Pin
 from factorgraph.expressions import Choices, Coefficient, Parameter
+from factorgraph.factor import Factor
 from factorgraph.template import Template
 
 #: How many skeletons a process keeps, besides those of the graphs that are alive.
@@ -27,7 +32,7 @@ class Skeleton(Template):
 
 
 P = TypeVar("P", bound=Problem)
-_SKELETONS: OrderedDict[tuple[int, str], tuple[Skeleton, list[Coefficient]]] = OrderedDict()
+_SKELETONS: OrderedDict[Hashable, tuple[Skeleton, list[Coefficient]]] = OrderedDict()
 _LOCK = threading.Lock()
 
 
@@ -56,7 +61,7 @@ def _found(template: Template) -> Any:
     factors = template.all_factors
     if type(template) is not Template or len(factors) > MOST_FACTORS:
         return None
-    if template.random or any(factor.runs_users_code for factor in factors):
+    if template.random or (code := _signature(factors, template.pin)) is None:
         return None
     blanks: dict[Coefficient, Coefficient] = {}
 
@@ -66,16 +71,45 @@ def _found(template: Template) -> Any:
     parameters = {name: _blank_parameter(each) for name, each in template.parameters.items()}
     bare = tuple(factor.substituted(blanked) for factor in factors)
     parts = template.variables, bare, parameters, template.step, template.implied
-    if (key := digest(parts, most_bytes=MOST_BYTES)) is None or (now := revision.current()) is None:
+    structure = digest((parts[0], [*map(_without_code, bare)], parts[2:]), most_bytes=MOST_BYTES)
+    if structure is None or (now := revision.current()) is None:
         return None
     with _LOCK:
-        kept = _SKELETONS.pop((now, key), None) or (Skeleton(*parts), [*blanks.values()])
-        _SKELETONS[now, key] = kept
+        kept = _SKELETONS.pop(key := (now, structure, code), None)
+        if kept is None or _signature(kept[0].all_factors, kept[0].pin) != code:
+            kept = Skeleton(*parts), [*blanks.values()]
+            kept[0].pin = template.pin
+        _SKELETONS[key] = kept
         kept[0].graphs += 1
         if len(_SKELETONS) > KEPT:
             _SKELETONS.popitem(last=False)
     blanks = dict(zip(blanks, kept[1], strict=True))
     return kept[0], blanks, {blank: which.values.array for which, blank in blanks.items()}
+
+
+def _signature(factors: Sequence[Factor], pin: Pin | None) -> Hashable:
+    """Return what tells the users' functions of some factors from others; None if nothing can.
+
+    A skeleton runs the functions of the graph that it was made from, and their pin holds them to
+    what they were. So it serves a later graph only while both graphs' functions read the same.
+    """
+    own = [factor for factor in factors if factor.runs_users_code or factor.functions]
+    if not own:
+        return ()
+    if pin is None or pin.outdated() or calls_back(pin):
+        return None
+    if any(f._pin is not pin or f.functions or not is_toolkits(type(f)) for f in own):
+        return None
+    state = Reach([getattr(factor.as_added, "function", None) for factor in own]).pickled()
+    return state.signature() if len(state.content) <= MOST_BYTES else None
+
+
+def _without_code(factor: Factor) -> Factor:
+    if not factor.runs_users_code:
+        return factor
+    clone = factor.pinned(None)
+    vars(clone).pop("function", None)
+    return clone
 
 
 def _blank(which: Coefficient) -> Coefficient:

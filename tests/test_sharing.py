@@ -64,16 +64,17 @@ def test_graphs_of_one_structure_share_a_skeleton_and_keep_their_own_numbers(a, 
     assert_allclose([found(g, parameters={"q": q}), found(g)], [evidence(a, x, r) for x in (q, 5)])
 
 
-def test_an_equal_program_is_not_traced_again_but_one_with_a_users_function_is():
-    def traces(call):
-        calls = []
-        sys.setprofile(lambda frame, *_: calls.append(frame.f_code is Recording.__init__.__code__))
-        try:
-            call()
-        finally:
-            sys.setprofile(None)
-        return any(calls)
+def traces(call):
+    calls = []
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code is Recording.__init__.__code__))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return any(calls)
 
+
+def test_an_equal_program_is_not_traced_again_but_one_with_a_new_function_is():
     def stream(g):
         return fg.stream(g, compiled=True).update({"y": 1.0})
 
@@ -82,6 +83,46 @@ def test_an_equal_program_is_not_traced_again_but_one_with_a_users_function_is()
     g = level(node=lambda x, mean, q: Nonlinear(x, lambda x: x, mean, cov=q))
     assert Listing(fg.bind(g, {"y": Y}).program).read() is None
     assert traces(lambda: found(g))
+
+
+def moved_by(function, q=1.0):
+    return level(q=q, node=lambda x, _, q: Nonlinear(x, function, x.prev, cov=q))
+
+
+def scaled(a):
+    return lambda v: a * v
+
+
+def test_equal_functions_are_traced_once_and_each_graph_keeps_its_own():
+    arrays = [np.array([0.3]) for _ in range(3)]
+    first, second, third = (moved_by(scaled(a), q) for a, q in zip(arrays, (1, 2, 3), strict=True))
+    assert_allclose(found(first), evidence(0.3))
+    assert not traces(lambda: assert_allclose(found(second), evidence(0.3, 2)))
+    arrays[0][:] = 0.7  # what the shared binding has been reading
+    assert_allclose([found(second), found(third)], [evidence(0.3, 2), evidence(0.3, 3)])
+    assert_allclose(fg.infer(second, {"y": Y}, compiled=False).log_evidence, evidence(0.3, 2))
+    arrays[1][:] = 0.5
+    assert_allclose([found(first), found(second)], [evidence(0.7), evidence(0.5, 2)])
+
+
+def test_functions_that_reach_different_things_share_no_skeleton(monkeypatch):
+    def logging(log):
+        return lambda v: log.append(0) or v
+
+    def flagging(flags):
+        return lambda v: flags.get("seen", 1.0) * v
+
+    def calling(function):
+        return lambda v: function(v)
+
+    pairs = [(logging([]), logging([])), (flagging({}), flagging({})), (scaled(1), scaled(2))]
+    pairs += [(calling(np.sin), calling(np.cos)), (calling(scaled(1)), calling(scaled(2)))]
+    for one, other in [*pairs, (np.sin, np.cos), (calling(np.flip), calling(np.squeeze))]:
+        assert skeleton_of(moved_by(one)) is skeleton_of(moved_by(one))
+        assert skeleton_of(moved_by(one)) is not skeleton_of(moved_by(other))
+    for share in (0.5, 0.25):
+        monkeypatch.setitem(globals(), "SHARE", share)
+        assert_allclose(found(moved_by(lambda v: SHARE * v)), evidence(share))
 
 
 def test_a_short_run_takes_a_kernel_that_is_at_hand():

@@ -9,7 +9,7 @@ cannot be traced, is called back.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,8 +27,8 @@ from factorgraph.engine.tree import Array, Tree
 from factorgraph.errors import DataError, FactorGraphError
 
 _EXCUSED: ContextVar[Array] = ContextVar("excused", default=np.False_)
-#: For each factor, or function that has none: the functions that are called back, by name.
-_UNTRACEABLE = weakref.WeakKeyDictionary[Any, dict[str, Untraceable]]()
+#: For each pin, or factor or function that has none: the functions that are called back.
+_UNTRACEABLE = weakref.WeakKeyDictionary[Any, dict[Hashable, Untraceable]]()
 
 
 class Function:
@@ -56,11 +56,19 @@ class Function:
     @property
     def refusal(self) -> Untraceable | None:
         """Why compiled code calls it back, if it does."""
-        return _UNTRACEABLE.get(self if self.owner is None else self.owner, {}).get(self.name)
+        holder, place = self._place()
+        return _UNTRACEABLE.get(holder, {}).get((place, self.name))
 
     def refuse(self, why: Untraceable) -> None:
         """Have compiled code call it back from now on."""
-        _UNTRACEABLE.setdefault(self if self.owner is None else self.owner, {})[self.name] = why
+        holder, place = self._place()
+        _UNTRACEABLE.setdefault(holder, {})[place, self.name] = why
+
+    def _place(self) -> tuple[Any, int]:
+        """Return what holds the code, and where. Copies of a factor have that in common."""
+        if pin := getattr(self.owner, "_pin", None):
+            return pin, self.owner._pin_index
+        return self if self.owner is None else self.owner, 0
 
     def __call__(
         self, args: Sequence[Tree], named: Tree = None, sound: Callable[[Tree], Array] | None = None
@@ -80,8 +88,8 @@ class Function:
 
     def run(self, given: Tree) -> Tree:
         """Call the plain function on copies of real arguments."""
-        args, named = _copied(given)
-        return self.plain(*args, **named)
+        args, named = given
+        return self.plain(*_copied(args), **(named and _copied(named)))
 
     def report(self, given: Tree, result: Tree, faults: list[FactorGraphError] | None) -> None:
         """Raise the error for a result that is not finite, or note it if it is the first."""
@@ -144,6 +152,11 @@ class Function:
         attrs = (recorder.slot("log"), site.start, len(turns), forms)
         whole = trace.place(recorder.scopes[-1], "callback", [*turns, *inputs], attrs=attrs)
         return with_numbers(like, _results(whole, outputs)), site
+
+
+def calls_back(pin: Pin) -> bool:
+    """Tell whether any of a pin's functions has had to be called back."""
+    return pin in _UNTRACEABLE
 
 
 def _nodes(result: Tree) -> list[TraceNode]:

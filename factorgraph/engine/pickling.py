@@ -10,12 +10,14 @@ import builtins
 import collections
 import dis
 import functools
+import hashlib
 import io
+import itertools
 import operator
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -53,6 +55,21 @@ class Pickled(NamedTuple):
     def same(self, other: "Pickled") -> bool:
         """Tell whether another pickle holds the same."""
         return self.content == other.content and all(map(operator.is_, self.kept, other.kept))
+
+    def signature(self) -> Hashable:
+        """Return what is equal for equal code, while the objects that both refer to are alive.
+
+        Functions that one definition made are equal if they read the same.
+        """
+        names = [
+            (id(x.__globals__), x.__name__, id(x) if vars(x) else None)
+            if type(x) is types.FunctionType and following is x.__code__
+            else id(x)
+            for x, following in itertools.zip_longest(self.kept, self.kept[1:])
+        ]
+        # Code may write into a list or the like, and its owner then expects to see that.
+        changeable = [id(x) for x in self.watch.changeable() if type(x) is not np.ndarray]
+        return hashlib.sha256(self.content).digest(), *names, *changeable
 
     def load(self, change: Callable[[Any], Any] | None = None) -> Any:
         """Return a new copy, whose code finds ``change(value)`` for each value that it reads.

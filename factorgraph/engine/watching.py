@@ -38,9 +38,13 @@ class ChangeDetector:
         if keys:
             self._readers.append(mapping.keys)
 
+    def changeable(self) -> list[Any]:
+        """Return the values that can change in place, and whose parts are not watched."""
+        return [part for value in self.values for part in self._changeable(value)]
+
     def start(self, pickled: Callable[[list[Any]], Any]) -> Callable[[], bool]:
         """Return a test that nothing has changed from now on. False only means that it may have."""
-        loose = [part for value in self.values for part in self._changeable(value)]
+        loose = self.changeable()
         arrays = [x for x in loose if type(x) is np.ndarray and x.dtype.kind in "fiub"]
         others = [x for x in loose if type(x) is not np.ndarray or x.dtype.kind not in "fiub"]
         readers = self._readers

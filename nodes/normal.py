@@ -1,5 +1,6 @@
 """The Gaussian factor. With `fg.select` in its mean or covariance it is the mixed factor too."""
 
+import contextlib
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -139,10 +140,14 @@ def require_square(
 def covariance(values: np.ndarray, rank: int, noun: str = "covariance") -> np.ndarray:
     """Check scalars, diagonals or matrices (`rank` 0, 1, 2), and return them exactly symmetric."""
     variances = linalg.diagonal(values) if rank == 2 else values
-    if (variances < 0).any():
+    if np.count_nonzero(variances < 0):
         raise GraphError(f"the {noun} has a negative diagonal entry ({variances.min():g}).")
     if rank < 2:
         return values
+    if not np.count_nonzero(values != values.mT):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            np.linalg.cholesky(values)
+            return values.copy()
     scale = linalg.outer(np.sqrt(variances), np.sqrt(variances))
     if (abs(values - values.mT) > TOLERANCE * scale).any():
         raise GraphError(f"the {noun} is not symmetric. If it is a root L, pass L @ L.T.")

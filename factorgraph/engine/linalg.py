@@ -5,6 +5,7 @@ the terms that it was computed from, never with other entries, so they do not de
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -72,7 +73,7 @@ def cholesky(matrix: Array, floor: Array = None) -> Array:
     if floor is None:
         floor = ROUND_OFF * diagonal(matrix)
     if 2 < n <= 4 * PANEL and seldom():
-        return np.where(np.arange(m) >= np.arange(n)[:, None], _in_a_loop(matrix, floor), 0.0)
+        return _in_a_loop(matrix, floor)
     if n > PANEL:
         return _by_panels(matrix, floor)
     rows = []
@@ -85,11 +86,8 @@ def cholesky(matrix: Array, floor: Array = None) -> Array:
 
 
 def _in_a_loop(matrix: Array, floor: Array) -> Array:
-    """`cholesky` on arrays that keep their shape: twice the arithmetic, in a tenth of the code.
-
-    What it leaves below the diagonal means nothing.
-    """
-    n, floor = matrix.shape[-2], Traced(node_of(floor))
+    """`cholesky` on arrays that keep their shape: twice the arithmetic, in a tenth of the code."""
+    (n, m), floor = matrix.shape[-2:], Traced(node_of(floor))
 
     def eliminate(k: Array, rest: Array) -> tuple[Array, Array]:
         row = rest[..., k, :]
@@ -99,18 +97,21 @@ def _in_a_loop(matrix: Array, floor: Array) -> Array:
 
     lead = np.broadcast_shapes(matrix.shape[:-2], floor.shape[:-1])
     rows = scan(n, eliminate, np.broadcast_to(matrix, lead + matrix.shape[-2:]))[1]
-    return np.moveaxis(rows, 0, -2)
+    return np.where(np.arange(m) >= np.arange(n)[:, None], np.moveaxis(rows, 0, -2), 0.0)
 
 
 def _by_panels(matrix: Array, floor: Array) -> Array:
     """`cholesky` a few rows at a time, so that nearly all the work is in matrix products."""
-    done = matrix[..., :0, :]
+    done, count = matrix[..., :0, :], math.prod(matrix.shape[:-2])
+    # The corners of a stack do not fit in registers, so writing out their steps gains little.
+    looped = isinstance(matrix, Traced) and 1 < count <= 64 and count * matrix.shape[-2] >= 48
+    factored = _in_a_loop if looped else cholesky
     for start in range(0, matrix.shape[-2], PANEL):
         rows = slice(start, min(start + PANEL, matrix.shape[-2]))
         panel, k = matrix[..., rows, start:], rows.stop - start
         if start:
             panel = panel - done[..., rows].mT @ done[..., start:]
-        corner = cholesky(join([panel[..., :k], np.eye(k)], -1, 2), floor[..., rows])
+        corner = factored(join([panel[..., :k], np.eye(k)], -1, 2), floor[..., rows])
         parts = [np.zeros((k, start)), corner[..., :k], corner[..., k:] @ panel[..., k:]]
         done = join([done, join(parts, -1, 2)], -2, 2)
     return done

@@ -49,7 +49,7 @@ def apply(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     if others:
         items = [apply(function, *group) for group in zip(tree, *others, strict=True)]
     else:
-        items = [apply(function, item) for item in tree]
+        items = [function(x) if type(x) is np.ndarray else apply(function, x) for x in tree]
     return tree._make(items) if form == "named" else type(tree)(items)
 
 
@@ -66,6 +66,8 @@ def _form(of: type) -> str:
 
 def leaves(tree: Tree, like: Tree = None) -> list[Any]:
     """Return the leaves of a tree, in the order of the tree `like` where that is given."""
+    if like is None and type(tree) is np.ndarray:
+        return [tree]
     found: list[Any] = []
     apply(lambda _, leaf: found.append(leaf), tree if like is None else like, tree)
     return found

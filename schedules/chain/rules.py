@@ -14,12 +14,9 @@ from factorgraph.layout.sliced.slices import Frontier
 from factorgraph.messages import discrete, mixture, sources
 from factorgraph.messages.discrete import Axes, Potential, Weights, align, others
 from factorgraph.messages.elimination import Factors, Update, conditioned
-from factorgraph.messages.gaussian import Gaussian, Moments, Root, Rooted, retilted, stack
+from factorgraph.messages.gaussian import PAST, Gaussian, Moments, Root, Rooted, retilted, stack
 from factorgraph.ports import log_weights
 from factorgraph.schedules.collapse import Capacity
-
-#: The name of the source behind the frontier that arrives.
-PAST = "past"
 
 
 class Reading(NamedTuple):

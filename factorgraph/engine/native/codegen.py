@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 #: Subroutines are compiled in modules of about this much text, which the cores share out.
 MODULE_CHARACTERS = 150_000
-#: The latest such modules, as names and object code. The kernels of one job have much in common.
+#: A kernel with more of them than this counts as long.
+MANY_SUBROUTINES = 200
+#: The latest modules of them, as names and object code. The kernels of one job have much in common.
 _RECENT: collections.deque[tuple[set[str], bytes]] = collections.deque(maxlen=64)
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 _LLVM = threading.RLock()  # for its options and its global context
@@ -56,7 +58,7 @@ def objects(builder: "Builder") -> list[bytes]:
                 defined |= names
         groups = [*_groups({name: x for name, x in wanted.items() if name not in defined})]
         modules = [(builder.module(group), wanted[group[0]].section) for group in groups]
-        _skip_passes(True)
+        _skip_passes(True, long=len(wanted) > MANY_SUBROUTINES)
         try:
             main, *made = _side_by_side([(builder.main_module(), True), *modules])
         finally:
@@ -77,13 +79,15 @@ def linked(codes: Sequence[bytes]) -> Callable[..., None]:
         return function
 
 
-def _skip_passes(skip: bool) -> None:
-    """Turn off or on two passes that take nearly half of LLVM's time, and gain nothing here.
+def _skip_passes(skip: bool, long: bool = False) -> None:
+    """Turn off or on the passes that take half of LLVM's time, and gain nothing here.
 
-    Addresses come out hoisted already, and processors reorder instructions themselves.
+    Addresses come out hoisted already, and processors reorder instructions themselves. A `long`
+    kernel, whose time goes on loops in subroutines, does without any scheduling.
     """
     for name in ("lsr", "post-ra"):
         llvm.set_option("", f"--disable-{name}={str(skip).lower()}")
+    llvm.set_option("", f"--enable-misched={str(not long).lower()}")
 
 
 def _target() -> Any:

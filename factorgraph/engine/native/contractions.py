@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from factorgraph.engine.native.ir import FLOAT, INT, Value, vector_of
 from factorgraph.engine.native.lanes import COMPUTED, full
-from factorgraph.engine.native.machine import Machine, Operand, Place, Strided, cost, lane_axis
+from factorgraph.engine.native.machine import Machine, Operand, Place, Strided, lane_axis
 
 #: Vector registers given to one tile of a matrix product, by the machine's vector width.
 TILE_REGISTERS = {8: 24, 4: 12, 2: 12}
@@ -25,7 +25,7 @@ def _reduce(
     folded = [n if i in axes else 1 for i, n in enumerate(source.shape)]
     along = axis if axis in axes else -1
     vectors = math.prod(-(-n // machine.width) if i == along else n for i, n in enumerate(folded))
-    weight = 1 + cost(source)
+    weight = machine.weight(source)
     for index, width in machine.sweep(out.shape, -1 if axis in axes else axis, vectors * weight):
         widths = [width] if along < 0 else _widths(folded[along], machine.width)
         totals = {n: _Total(machine, name, out.storage.kind, n, vectors * weight) for n in widths}
@@ -89,7 +89,7 @@ def matmul(machine: Machine, left: Strided, right: Strided, out: Strided, sparse
 def _matmul(machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool) -> None:
     *stack, rows, columns = out.shape
     inner, vectors = left.shape[-1], -(-columns // machine.width)
-    small = machine.rare and not sparse
+    small = machine.rare and not sparse and rows > 1  # a lone sum would wait on itself
     across = min(vectors, 2 if sparse else 1 if small else 4 if machine.width == 8 else 3)
     most = min(4 if small else 8, TILE_REGISTERS[machine.width] // across)
     down = -(-rows // -(-rows // most))

@@ -220,15 +220,19 @@ class Machine:
         loads = scattered(array) * math.prod(array.shape) if axis >= 0 else 0
         return (1 + cost(array)) * self.vectors(array.shape) + 2 * loads
 
+    def weight(self, array: Operand) -> int:
+        """Return what reading one vector of an array counts for, in deciding whether to loop."""
+        if self._apart:  # a loop costs little beside the call
+            return self.instructions(array) // self.vectors(array.shape)
+        return 1 + cost(array)
+
     def vectors(self, shape: Sequence[int]) -> int:
         """Return how many vectors an array takes up."""
         axis = lane_axis(shape)
         return math.prod(-(-n // self.width) if i == axis else n for i, n in enumerate(shape))
 
     def _copy(self, source: Operand, target: Strided) -> Strided:
-        shape, weight = source.shape, 1 + cost(source)
-        if self._apart:  # a loop costs little beside the call
-            weight = self.instructions(source) // self.vectors(shape)
+        shape, weight = source.shape, self.weight(source)
         if block := self._block(source, target):
             (rows, *inner), axis = block, len(shape) - len(block)
             work = weight * -(-shape[axis] // rows)

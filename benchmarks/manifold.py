@@ -1,6 +1,6 @@
 """Control on a learned manifold, over many seeds, beside controllers that know the plant.
 
-    python benchmarks/manifold.py [study ...] [--first SEED] [--data FOLDER]
+    python benchmarks/manifold.py [study ...] [--first SEED] [--most SEEDS] [--data FOLDER]
 
 The studies on real plants need their files in the data folder, and SIPPY.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import factorgraph as fg
-from factorgraph import models
+from factorgraph import models, schedules
 from factorgraph.models.plants import ChaoticMap, Pendulum
 from factorgraph.nodes import Cost, Nonlinear, Normal
 
@@ -63,13 +63,14 @@ def embedded(kind, seed):
     return ChaoticMap(sensors[kind], seed=seed)
 
 
-def chaotic(make, count, args, point=0, **options):
-    rows, times = [], []
+def chaotic(make, count, args, point=0, schedule=None, **options):
+    rows, times, count = [], [], min(count, args.most)
     for seed in range(args.first, args.first + count):
         plant, goal = make(seed=seed), ChaoticMap.FIXED_POINTS[point]
         model = models.learn_manifold([e[:2] for e in plant.record()], 2, seed=seed, **options)
         misses = np.vstack([(model.predict(y, u) - y)[1:] for y, u, _ in plant.record()])
-        pilot = Timed(models.PathIntegralController(model, plant.output(goal), 40.0, 1.0, 3))
+        settings = model, plant.output(goal), 40.0, 1.0, 3
+        pilot = Timed(models.PathIntegralController(*settings, schedule=schedule))
         rows.append([np.sqrt(np.mean(misses**2))])
         for controller in (TrueModel(plant, goal), pilot):
             plant.rng = np.random.default_rng([seed, 2])
@@ -96,8 +97,8 @@ def pendulum(args):
         Cost(y - Pendulum.UPRIGHT, weight=costs),
         Cost(u, weight=1.0),
     )
-    upright = []
-    for seed in range(args.first, args.first + 30):
+    upright, count = [], min(30, args.most)
+    for seed in range(args.first, args.first + count):
         plant = Pendulum(seed=seed)
         model = models.learn_manifold([e[:2] for e in plant.record()], 3, modes=20, seed=seed)
         both = (
@@ -106,17 +107,49 @@ def pendulum(args):
         )
         angles = [plant.trial(each)[-20:, 0] % (2 * np.pi) for each in both]
         upright.append([abs(each - np.pi).max() < 0.3 for each in angles])
-    return "swung up {}/30; true model {}/30".format(*np.sum(upright, 0))
+    return "swung up {0}/{2}; true model {1}/{2}".format(*np.sum(upright, 0), count)
+
+
+def free_runs(training, tests, head, units, args):
+    """Learn two states, and run free through each test record after its first samples."""
+    rows = []
+    for seed in range(args.first, args.first + min(20, args.most)):
+        began = time.process_time()
+        model = models.learn_manifold([training], 2, seed=seed)
+        learned = time.process_time()
+        misses = [(model.simulate(u, y[:head])[:, 0] - y)[head:] for y, u in tests]
+        rows.append([np.sqrt(np.mean(x**2)) / units for x in misses])
+        rows[-1] += [model.modes, learned - began, time.process_time() - learned]
+    names = [*["error"] * len(tests), "modes", "seconds to learn", "to simulate"]
+    return "; ".join(
+        f"{name} {np.median(x):.3g} ({x.min():.3g} to {x.max():.3g})"
+        for name, x in zip(names, np.transpose(rows), strict=True)
+    )
 
 
 def tanks(args):
     table = np.genfromtxt(args.data / "cascaded_tanks.csv", delimiter=",", names=True)
-    errors = []
-    for seed in range(args.first, args.first + 20):
-        model = models.learn_manifold([(table["yEst"], table["uEst"])], 2, seed=seed)
-        run = model.simulate(table["uVal"], table["yVal"][:50])[:, 0]
-        errors.append(np.sqrt(np.mean((run - table["yVal"])[50:] ** 2)))
-    return f"free run, median {np.median(errors):.3f} V ({min(errors):.3f} to {max(errors):.3f})"
+    training, test = ((table["y" + part], table["u" + part]) for part in ("Est", "Val"))
+    return free_runs(training, [test], 50, 1.0, args)
+
+
+def exchanger(args):
+    u, y = np.loadtxt(args.data / "daisy_exchanger.dat").T
+    training, test = zip(np.split(y, 2), np.split(u, 2), strict=True)
+    return free_runs(training, [test], 20, test[0].std(), args)
+
+
+def silverbox(args):
+    u, y = np.loadtxt(args.data / "silverbox.csv.gz", delimiter=",", skiprows=1).T
+    training, *tests = (
+        (y[part], u[part]) for part in np.s_[40650:105712, 105712:127400, 100:40575]
+    )
+    return free_runs(training, tests, 50, 1e-3, args)
+
+
+def route(inference):
+    """Return the repaired path integral, with its path distribution found by some schedule."""
+    return schedules.PathIntegral(inference, noise=0.01, weights="prior")
 
 
 def daisy(name, m, args):
@@ -152,7 +185,19 @@ STUDIES = {
     "other-point": functools.partial(
         chaotic, functools.partial(ChaoticMap, sensor_sd=0.05), 100, point=1
     ),
+    **{
+        name: functools.partial(chaotic, ChaoticMap, 10, schedule=schedule)
+        for name, schedule in {
+            "iterated": schedules.Iterated(iterations=40, tol=0),
+            "gpb1": route(schedules.ForwardBackward("gpb1")),
+            "gpb2": route(schedules.ForwardBackward("gpb2")),
+            "particles": route(schedules.Particles(256)),
+            "equation-11": schedules.PathIntegral(passive=True),
+        }.items()
+    },
     "tanks": tanks,
+    "exchanger": exchanger,
+    "silverbox": silverbox,
     "dryer": functools.partial(daisy, "daisy_dryer.dat", 1),
     "cd-arm": functools.partial(daisy, "daisy_CD_player_arm.dat", 2),
     "pendulum": pendulum,
@@ -164,6 +209,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", nargs="*", help=f"by default all of {', '.join(STUDIES)}")
     parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    parser.add_argument("--most", type=int, default=100, help="the most seeds for a study")
     parser.add_argument(
         "--data", type=Path, default=Path(__file__).parents[2] / "shared/data/plants"
     )

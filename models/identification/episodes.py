@@ -107,6 +107,24 @@ class Episodes:
                 us.append(paired(ys[-1], u, where))
         return cls(np.vstack(ys), np.vstack(us), np.cumsum([len(y) for y in ys]), names)
 
+    def part(self, chosen: np.ndarray) -> "Episodes":
+        """Return the samples of a mask. An episode ends wherever some are left out."""
+        times = np.flatnonzero(chosen)
+        last = (np.diff(times, append=-1) != 1) | np.isin(times + 1, self.ends)
+        return Episodes(self.y[times], self.u[times], np.flatnonzero(last) + 1, self.channels)
+
+    def thinned(self, samples: int, length: int = 500) -> "Episodes":
+        """Return about so many samples, in pieces of some `length` from all over the data."""
+        if len(self.y) <= samples:
+            return self
+        return self.part(np.arange(len(self.y)) % (length * len(self.y) // samples) < length)
+
+    @property
+    def ages(self) -> np.ndarray:
+        """For each sample, how many come before it in its episode."""
+        lengths = np.diff(self.ends, prepend=0)
+        return np.arange(len(self.y)) - np.repeat(self.ends - lengths, lengths)
+
     def windows(
         self, parts: Sequence[tuple[np.ndarray, range]]
     ) -> tuple[np.ndarray, list[np.ndarray]]:

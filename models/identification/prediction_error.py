@@ -7,7 +7,8 @@ The model is in innovations form, with v the inputs followed by a one::
 A free run is the same with K at zero.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import scipy.linalg
@@ -26,6 +27,9 @@ MOST_NUMBERS = 2 * 10**6
 EXACT = 1e-14
 #: A refinement ends after so many steps, or once one lowers the errors by less than this share.
 MOST_STEPS, SETTLED = 20, 1e-3
+
+Model = TypeVar("Model")
+Equations = tuple[np.ndarray, np.ndarray]
 
 
 class Innovations(NamedTuple):
@@ -174,7 +178,7 @@ def held_out_loss(model: Innovations, data: Stretches, feedback: bool) -> float:
 
 
 def refined(model: Innovations, data: Stretches, feedback: bool) -> Innovations:
-    """Return a model of lower errors, by Levenberg and Marquardt's method. Stability is kept.
+    """Return a model of lower errors, which is stable if the first one is.
 
     Under `feedback` only the errors one step ahead count, and the inputs' entries of D are fixed.
     """
@@ -185,22 +189,45 @@ def refined(model: Innovations, data: Stretches, feedback: bool) -> Innovations:
     if len(data.y) * p * len(free) > 4 * MOST_NUMBERS:
         return model
     data = data.thinned(MOST_NUMBERS // (p * len(free)))
-    errors, damping, stable = _errors(model, data, feedback), 1e-4, model.stable
-    for _ in range(MOST_STEPS if np.isfinite(_loss(errors)) else 0):
-        matrix, right = (np.sum(x, 0) for x in zip(*map(Errors.equations, errors), strict=True))
+
+    def judged(trial: Innovations) -> tuple[float, Callable[[], Equations]]:
+        errors = _errors(trial, data, feedback)
+
+        def equations() -> Equations:
+            matrices, rights = zip(*map(Errors.equations, errors), strict=True)
+            return np.sum(matrices, 0), np.sum(rights, 0)
+
+        return _loss(errors) if trial.stable or not model.stable else np.inf, equations
+
+    return levenberg_marquardt(model, judged, _moved, free)
+
+
+def levenberg_marquardt(
+    model: Model,
+    judged: Callable[[Model], tuple[float, Callable[[], Equations]]],
+    moved: Callable[[Model, np.ndarray], Model],
+    free: np.ndarray,
+    damping: float = 1e-4,
+) -> Model:
+    """Return a model of lower loss, after damped Gauss-Newton steps in its `free` entries.
+
+    `judged` gives a model's loss, and a function for the normal equations of a step from it.
+    """
+    loss, equations = judged(model)
+    for _ in range(MOST_STEPS if np.isfinite(loss) else 0):
+        matrix, right = equations()
         matrix, right, step = matrix[np.ix_(free, free)], right[free], np.zeros(len(free))
         scale = np.diag(np.diag(matrix) + 1e-9 * np.trace(matrix) / len(matrix) + 1e-300)
         while damping < 1e4:
             step[free] = np.linalg.solve(matrix + damping * scale, right)
-            trial = _moved(model, step)
-            after = _errors(trial, data, feedback)
-            if _loss(after) < _loss(errors) and (trial.stable or not stable):
+            after, equations = judged(trial := moved(model, step))
+            if after < loss:
                 break
             damping *= 5
         else:
             break
-        gain, damping = _loss(errors) - _loss(after), max(damping / 10, 1e-12)
-        model, errors = trial, after
+        gain, damping = loss - after, max(damping / 10, 1e-12)
+        model, loss = trial, after
         if gain < SETTLED:
             break
     return model

@@ -17,7 +17,7 @@ from factorgraph.models.identification.prediction_error import (
     held_out_loss,
     refined,
 )
-from factorgraph.models.identification.regression import Line, Sample
+from factorgraph.models.identification.regression import Line, Sample, regress
 from factorgraph.models.identification.subspace import Realisation, Subspace
 
 #: The windows that are tried, as far as the data allow, and the most numbers in their two halves.
@@ -97,6 +97,25 @@ def has_feedback(episodes: Episodes) -> bool:
     return with_outputs < without - LEAST_FEEDBACK
 
 
+def feedthrough(episodes: Episodes, order: int) -> np.ndarray | None:
+    """Return how the outputs move with the inputs of their own step, if Schwarz's criterion asks.
+
+    That is beyond what their past predicts. Under feedback it would be the controller's doing.
+    """
+    y, u = episodes.y, episodes.u
+    p, m = y.shape[1], u.shape[1]
+    for lags in range(2 * order * bool(m), 0, -1):
+        past = range(-lags, 0)
+        times, (*on, now) = episodes.windows([(y, past), (u, past), (u, range(1)), (y, range(1))])
+        if (count := len(times)) > max(4 * lags * (p + m), len(y) / 4):
+            without, line = regress(now, on[:-1]), regress(now, on)
+            before, after = (
+                np.linalg.slogdet(x.cov + 1e-9 * np.eye(p))[1] for x in (without, line)
+            )
+            return line.slope[:, -m:] if before - after > p * m * math.log(count) / count else None
+    return None
+
+
 def windows(episodes: Episodes, order: int | None) -> list[int]:
     """Return the windows that can reveal an order, and that the data have enough of."""
     p, m = episodes.y.shape[1], episodes.u.shape[1]
@@ -159,16 +178,21 @@ def selected(
     )
 
 
-def _splits(episodes: Episodes) -> list[tuple[Episodes, Episodes]]:
-    """Return pairs of the episodes: without one part of their samples, and with only that."""
+def held_out(episodes: Episodes) -> list[np.ndarray]:
+    """Return masks of the parts of the samples that are held out in turn, the latest first."""
     count = np.cumsum(~np.isnan(episodes.y).any(1))
     parts = np.maximum(count - 1, 0) * FOLDS // max(count[-1], 1)
+    needed = -(-MOST_JUDGED * FOLDS // max(count[-1], 1))
+    return [parts == k for k in range(FOLDS)[::-1][:needed]]
+
+
+def _splits(episodes: Episodes) -> list[tuple[Episodes, Episodes]]:
+    """Return pairs of the episodes: without one part of their samples, and with only that."""
 
     def only(chosen: np.ndarray) -> Episodes:
         return replace(episodes, y=np.where(chosen[:, None], episodes.y, np.nan))
 
-    needed = -(-MOST_JUDGED * FOLDS // max(count[-1], 1))
-    return [(only(parts != k), only(parts == k)) for k in range(FOLDS)[::-1][:needed]]
+    return [(only(~part), only(part)) for part in held_out(episodes)]
 
 
 def _realised(model: Innovations, run: Errors, seen: np.ndarray) -> Realisation:

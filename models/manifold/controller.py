@@ -14,8 +14,14 @@ from factorgraph.models.manifold.model import ManifoldModel
 from factorgraph.nodes.cost import Cost
 from factorgraph.options import require_count
 from factorgraph.schedules.control.controller import Controller
+from factorgraph.schedules.control.paths import PathIntegral
 from factorgraph.schedules.planning.backward import Planner
 from factorgraph.schedules.planning.iterated import IN_THE_LOOP
+
+#: The paper's backward messages, repaired to count on neither lucky noise nor lucky modes.
+MESSAGES = PathIntegral(noise=0.01, weights="prior")
+#: Over more steps than this the modes along a path depend too much on the plan for one pass.
+ONE_PASS = 4
 
 
 class PathIntegralController:
@@ -39,7 +45,9 @@ class PathIntegralController:
     u_min
         The least of each input, where that is not ``-u_max``.
     schedule
-        The planner. By default `Iterated`; `PathIntegral` gives the paper's path posterior.
+        The planner. By default it is the paper's backward messages in their repaired form,
+        ``PathIntegral(noise=0.01, weights="prior")``. They are `Iterated` along a path for limits,
+        a horizon over 4, an input that costs nothing, or Markov switching.
     seed
         For the random input sequences that long plans start from.
 
@@ -82,14 +90,17 @@ class PathIntegralController:
         if not (lower < upper).all():
             raise GraphError(f"u_max= must be positive, or else above u_min=; not {u_max!r}.")
         g = model.reduced_graph.copy()
-        target, weight = model.nearest(self._goal, weights)
-        g.add(Cost(g["x"] - target, weight=weight), Cost(g["u"], weight=effort))
+        g.add(_output_cost(g, model, self._goal, weights), Cost(g["u"], weight=effort))
+        limited = np.isfinite([lower, upper]).any()
+        # One pass draws inputs from their cost, and is repeated for each mode of the start.
+        once = horizon <= ONE_PASS and effort.all() and not limited and "gate" in model.arrays
+        usual = MESSAGES if once else replace(IN_THE_LOOP, spread=tuple(2 * model.input_scale))
         self._loop = Controller(
             g,
             "u",
             horizon + 1,
             measured="y",
-            schedule=schedule or replace(IN_THE_LOOP, spread=tuple(2 * model.input_scale)),
+            schedule=schedule or usual,
             filtering=model.filtering,
             limits=(lower, upper),
             seed=seed,
@@ -104,6 +115,11 @@ class PathIntegralController:
     def graph(self) -> Graph:
         """The model's graph with the two costs."""
         return self._loop.graph
+
+    @property
+    def schedule(self) -> Planner[Any]:
+        """The planner."""
+        return self._loop.schedule
 
     @property
     def beliefs(self) -> Any:
@@ -147,6 +163,14 @@ class PathIntegralController:
 
     def __repr__(self) -> str:
         return f"PathIntegralController at time {self._loop.time}, of a {self.model}"
+
+
+def _output_cost(g: Graph, model: ManifoldModel, goal: np.ndarray, weights: np.ndarray) -> Cost:
+    if "D" in model.arrays:
+        C, D, miss = model.weighted_error(goal, weights)
+        return Cost(C @ g["x"] + D @ g["u"] - miss)
+    target, weight = model.nearest(goal, weights)
+    return Cost(g["x"] - target, weight=weight)
 
 
 def _per_channel(value: Any, count: int, names: Any, name: str) -> np.ndarray:

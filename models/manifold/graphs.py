@@ -111,7 +111,8 @@ def regressions(n: int, m: int, components: int, gated: bool) -> Graph:
 def lifted(arrays: Mapping[str, np.ndarray], projection: Projection) -> dict[str, np.ndarray]:
     """Return the arrays of a model of readings as those of the outputs behind them."""
     C, d = projection.lift @ arrays["C"], projection.outputs(arrays["d"])
-    return {**arrays, "C": C, "d": d, "R": projection.noise(arrays["R"])}
+    through = {"D": projection.lift @ arrays["D"]} if "D" in arrays else {}
+    return {**arrays, **through, "C": C, "d": d, "R": projection.noise(arrays["R"])}
 
 
 def charted(arrays: Mapping[str, np.ndarray], atlas: Atlas) -> dict[str, np.ndarray]:
@@ -161,7 +162,8 @@ def _dynamics(g: Graph, p: Mapping[str, Parameter]) -> Any:
 def _sensing(g: Graph, p: Mapping[str, Parameter], noise: Any) -> list[Any]:
     x, y = g["x"], g["y"]
     if "chart" not in p:
-        return [Normal(y, p["C"] @ x + p["d"], cov=noise)]
+        reading = p["C"] @ x + p["d"]
+        return [Normal(y, reading + p["D"] @ g["u"] if "D" in p else reading, cov=noise)]
     r = g["r"]
     return [
         _gate(r, x, p["chart"], p["chart_bias"]),

@@ -1,13 +1,12 @@
-"""Learning a switching linear model on a manifold: the paper's Algorithm 2."""
+"""Learning a switching linear model on a manifold, from recordings."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
-from factorgraph.errors import DataError, UnknownNameError, inner_iterations, warn_unconverged
-from factorgraph.models.identification import atlas, gaps, local, states
+from factorgraph.errors import DataError, UnknownNameError, warn_unconverged
+from factorgraph.models.identification import atlas, gaps, selection
 from factorgraph.models.identification.atlas import Atlas
 from factorgraph.models.identification.episodes import (
     Episodes,
@@ -16,29 +15,17 @@ from factorgraph.models.identification.episodes import (
     standardised,
 )
 from factorgraph.models.identification.projection import Projection
-from factorgraph.models.identification.regression import regress
 from factorgraph.models.manifold import graphs
+from factorgraph.models.manifold.choice import Choice, chosen
+from factorgraph.models.manifold.mixture import MixtureRoute
 from factorgraph.models.manifold.model import ManifoldModel
-from factorgraph.models.manifold.signals import named
 from factorgraph.options import generator, require_count
-from factorgraph.schedules.chain.schedules import ForwardBackward
-from factorgraph.schedules.fitting.fit import fit
-from factorgraph.schedules.inference import infer
-from factorgraph.schedules.variational.schedule import Variational
-from factorgraph.schedules.variational.starts import kmeans
 
 ROUTES, SWITCHING = ("shared", "per-component"), ("gated", "markov")
 #: The default number of modes. It doubles for over two states, given so many steps of data.
 MODES, AMPLE = 10, 2000
 #: The steps of EM that are taken by default.
 STEPS = 30
-#: A mode that takes no more samples than this is pruned.
-FEWEST_SAMPLES = 5
-#: Weak priors on standardised data, which keep a mode with few samples from running wild.
-RIDGE = {"A": 1.0, "gate": 0.1}
-#: Free runs may leave the range of the states in the data by this share of it.
-MARGIN = 0.1
-FLOOR = {"Q": 1e-6, "R": 1e-6}
 
 
 def learn_manifold(
@@ -55,7 +42,9 @@ def learn_manifold(
 ) -> ManifoldModel:
     """Learn local linear models of a plant, on one state of few dimensions.
 
-    A variational mixture of regressions divides the state space, and EM then refines everything.
+    A variational mixture of regressions divides the state space, and EM fits everything. Its rivals
+    are a linear model and that model split into modes, refined on their errors several steps ahead.
+    The error on held-out data chooses, and is reported as the result's ``error``.
 
     Parameters
     ----------
@@ -65,20 +54,22 @@ def learn_manifold(
     state_dim
         The number of states. It may exceed the number of outputs.
     modes
-        How many local models to start from; some may be pruned. By default 10, or 20 for over
-        two states and 2,000 samples, or fewer where the data are short.
+        The most local models. By default 10, or 20 for over two states and 2,000 samples, or fewer
+        where the data are short.
     seed
-        For the mixture's start.
+        For the modes' first regions.
     route
         Where EM starts: from states in one ``"shared"`` basis, or as in the paper from a subspace
         identification ``"per-component"``, aligned afterwards.
     switching
-        Whether the last state picks the mode, or as in the paper the last mode does.
+        Whether the last state picks the mode, or as in the paper the last mode does. The
+        paper's switching gives the mixture, with no rivals.
     charts
         How many output matrices to use. By default one, unless many outputs are found to fold.
     iterations
         The most steps of EM; running out of them raises a `ConvergenceWarning`. By default it
         stops after 30 with no warning, since the start is close and later steps gain little.
+        Zero returns the mixture's start, with no rivals.
     progress
         As for `factorgraph.fit`.
 
@@ -101,38 +92,34 @@ def learn_manifold(
     modes = _affordable(data, n, modes)
     require_excitation(data, n + 2)
     require_dither(data)
-    # Only the start is found from stand-ins. EM reads the gaps as gaps.
+    # Only starts are found from stand-ins. Everything else reads the gaps as gaps.
     whole = gaps.filled(data.y, n, atlas.span(n), rng)
     projection = _reader(whole, n, charts, rng)
-    start = replace(data, y=projection.readings(whole))
-    x, window = states.reference(start, n)
-    shares = _responsibilities(start, x, modes, switching == "gated", rng)
-    if route == "per-component":
-        x = states.aligned(start, x, shares, window)
-    arrays = _dynamics(start, x, shares, switching == "gated", window) | _sensing(start.y, x)
-    if steps:
-        data = replace(data, y=projection.readings(data.y))
-        with inner_iterations() as unconverged:
-            arrays = _refined(data, arrays, steps, progress)
-        if unconverged and iterations is not None:
-            warn_unconverged("The model's EM", f"Raise iterations= from {steps}.")
-    if "B" in arrays:
-        arrays["B"] = arrays["B"] / u_scale
-        arrays["b"] = arrays["b"] - arrays["B"] @ u_mean
+    data, filled = (replace(data, y=projection.readings(y)) for y in (data.y, whole))
+    feedback = selection.has_feedback(filled)
+    D = None if feedback or isinstance(projection, Atlas) else selection.feedthrough(filled, n)
+    if D is not None:
+        data = replace(data, y=np.where(np.isnan(data.u).any(1)[:, None], np.nan, data.y))
+    gated = switching == "gated"
+    mixture = MixtureRoute(n, modes, route == "per-component", gated, steps, D, progress)
+    if gated and steps:
+        choice = chosen(data, filled, mixture, feedback, rng)
+    else:
+        choice = Choice(mixture.learned(data, filled, rng))
+    if iterations is not None and not choice.model.converged:
+        warn_unconverged("The model's EM", f"Raise iterations= from {steps}.")
+    arrays = dict(choice.model.arrays)
+    for slope, offset in ("Bb", "Dd"):
+        if slope in arrays:
+            arrays[slope] = arrays[slope] / u_scale
+            arrays[offset] = arrays[offset] - arrays[slope] @ u_mean
     projection = projection.rescaled(y_mean, y_scale)
     if isinstance(projection, Projection) and not projection.reduces:
         arrays = graphs.lifted(arrays, projection)
         projection = Projection(np.zeros_like(y_mean), np.ones_like(y_mean), projection.basis)
-    low, high = np.nanmin(x, 0), np.nanmax(x, 0)
-    margin = MARGIN * (high - low)
+    (low, high), live, refined = choice.model.limits, choice.model.live, choice.model.refined
     return ManifoldModel(
-        arrays,
-        projection,
-        shares.sum(0) > 0,
-        low - margin,
-        high + margin,
-        u_scale,
-        recorded.channels,
+        arrays, projection, live, low, high, u_scale, recorded.channels, refined, *choice[1:]
     )
 
 
@@ -159,76 +146,3 @@ def _reader(
             "states, some curvature, and 80 samples. Leave charts= out."
         )
     return found or Projection.of(y, n, 2 * n + 2)
-
-
-def _steps(data: Episodes, x: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return the times of the steps between known states, with the state, input and next state."""
-    return data.windows([(x, range(-1, 0)), (data.u, range(-1, 0)), (x, range(1))])
-
-
-def _responsibilities(
-    data: Episodes, x: np.ndarray, modes: int, gated: bool, rng: np.random.Generator
-) -> np.ndarray:
-    """Return each mode's share (samples, modes) of the step into each sample."""
-    times, (before, u, after) = _steps(data, x)
-    if len(times) < FEWEST_SAMPLES * (modes + 1):
-        raise DataError(
-            f"There is too little data: only {len(times)} steps have no gap, for {modes} modes."
-        )
-    mixture = graphs.regressions(x.shape[1], u.shape[1], modes, gated)
-    start: dict[Any, Any] = {"s": kmeans(before, modes, rng)}
-    schedule = Variational(iterations=300, tol=1e-5, start=start)
-    with inner_iterations():  # this is only where EM starts
-        post = infer(mixture, {"before": before, "after": after, **named(u)}, schedule)
-    found = np.array(post["s"])
-    found[:, found.sum(0) <= FEWEST_SAMPLES] = 0.0
-    shares = np.zeros((len(x), modes))
-    shares[times] = found
-    return shares
-
-
-def _dynamics(
-    data: Episodes, x: np.ndarray, shares: np.ndarray, gated: bool, window: int
-) -> dict[str, Any]:
-    times, (before, u, after) = _steps(data, x)
-    # States that are read from a window hold the inputs already, which would fool the choice of B.
-    estimate = local.dynamics if window == 1 else local.lines
-    arrays = dict(zip("ABbQ", estimate(after, before, u, shares[times]), strict=True))
-    arrays["Q"] += FLOOR["Q"] * np.eye(x.shape[1])
-    if not u.shape[1]:
-        del arrays["B"]
-    if gated:
-        arrays["gate"], arrays["gate_bias"] = local.discriminant(before, shares[times])
-    else:
-        arrays["P"] = local.transitions(shares)
-    return arrays
-
-
-def _sensing(y: np.ndarray, x: np.ndarray) -> dict[str, Any]:
-    known = ~np.isnan(np.hstack([x, y])).any(1)
-    C, d, residual = regress(y[known], [x[known]])
-    # The states were read from the outputs, so they fit too well, and EM is slow to leave zero.
-    least = max(np.diag(residual).mean(), 1e-3 * min(y[known].var(0).mean(), 1.0))
-    return {"C": C, "d": d, "R": np.maximum(np.diag(residual), least)}
-
-
-def _refined(
-    data: Episodes, arrays: Mapping[str, np.ndarray], iterations: int, progress: bool | None
-) -> dict[str, Any]:
-    fresh = np.zeros(len(data.y), int)
-    fresh[data.ends[data.ends < len(fresh)]] = 1
-    fresh[1:] |= np.isnan(data.u[:-1]).any(1)
-    pruned = {"gate_bias": arrays["gate_bias"] == local.NEVER} if "gate" in arrays else {}
-    found = fit(
-        graphs.recordings(arrays),
-        {"y": data.y, "fresh": fresh, **named(np.nan_to_num(data.u))},
-        ForwardBackward(graphs.collapse(arrays)),
-        fixed=pruned,
-        floor=FLOOR,
-        ridge={name: value for name, value in RIDGE.items() if name in arrays},
-        restarts=0,
-        iterations=iterations,
-        tol=1e-5 * len(fresh),
-        progress=progress,
-    )
-    return dict(found)

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from factorgraph.errors import DataError
 from factorgraph.graph import Graph
 from factorgraph.models.identification.atlas import Atlas
 from factorgraph.models.identification.episodes import Channels
+from factorgraph.models.identification.multistep import LocalModels
 from factorgraph.models.identification.projection import Projection
 from factorgraph.models.manifold import graphs
 from factorgraph.models.manifold.signals import first_outputs, inputs, named, recording
@@ -28,9 +30,10 @@ class ManifoldModel:
 
         s[t] ~ softmax(gate @ x[t-1] + gate_bias)             or  P[s[t-1]]
         x[t] ~ N(A[s] @ x[t-1] + B @ u[t-1] + b[s], Q)
-        y[t] ~ N(C @ x[t] + d, R)
+        y[t] ~ N(C @ x[t] + D @ u[t] + d, R)
 
-    B is picked by the mode too if the data show that the inputs act differently in each.
+    B is picked by the mode too if the data show that the inputs act differently in each, and D is
+    there only if they show feedthrough.
     Where the outputs fold, `graph` has a chart ``r[t]``, gated on ``x[t]``, that picks C and d.
 
     Attributes
@@ -48,6 +51,11 @@ class ManifoldModel:
         The standard deviation of each input in the data.
     channels
         The names of the outputs and inputs, if the data had any. Later data are matched to them.
+    refined
+        Whether it was fitted by the errors of its mean path, which a free run then follows.
+    error, linear_error, horizon
+        On held-out data, the RMS error from 1 to `horizon` steps ahead, over the outputs' standard
+        deviation; and the same for a linear model of as many states. NaN if none were held out.
     """
 
     arrays: Mapping[str, np.ndarray]
@@ -57,6 +65,10 @@ class ManifoldModel:
     high: np.ndarray
     input_scale: np.ndarray
     channels: Channels = Channels()  # noqa: RUF009
+    refined: bool = False
+    error: float = np.nan
+    linear_error: float = np.nan
+    horizon: int = 0
 
     @property
     def modes(self) -> int:
@@ -87,11 +99,11 @@ class ManifoldModel:
         return graphs.plant(graphs.lifted(arrays, projection), *self.channels)
 
     def states(self, y: Any, u: Any = None) -> np.ndarray:
-        """Return (time, states), whose row t is ``E[x[t] | y[:t + 1], u[:t]]``."""
+        """Return (time, states), whose row t is ``E[x[t] | y[:t + 1], u[:t + 1]]``."""
         return np.asarray(self._filtered(*self._recording(y, u))["x"])
 
     def predict(self, y: Any, u: Any = None) -> np.ndarray:
-        """Return (time, outputs), whose row t is ``E[y[t] | y[:t], u[:t]]``; NaN is missing."""
+        """Return (time, outputs), whose row t is ``E[y[t] | y[:t], u[:t + 1]]``; NaN is missing."""
         readings, u = self._recording(y, u)
         live, found = stream(self.reduced_graph, schedule=self.filtering), np.empty(readings.shape)
         for t, (reading, push) in enumerate(zip(readings, u, strict=True)):
@@ -102,22 +114,16 @@ class ManifoldModel:
     def simulate(self, u: Any, y_start: Any = None, seed: Any = 0) -> np.ndarray:
         """Return the free run (len(u), outputs) under inputs `u`, which begins with `y_start`.
 
-        It is the mean of sampled paths, each kept within the range of the states in the data.
+        It is the mean path of a `refined` model, and otherwise the mean of sampled paths. Each is
+        kept between `low` and `high`.
         """
         projection, u = self.projection, inputs(u, len(self.input_scale), self.channels.u)
         start = first_outputs(y_start, len(projection.offset), self.channels.y, len(u))
         known = len(start)
         post = self._filtered(projection.readings(start), u[:known])
-        belief = {"mode": np.asarray(post["s"])[-1], "mean": np.asarray(post["x"])[-1]}
-        belief["cov"] = post["x"].cov.values[-1]
         ahead, rng = u[known - 1 :], generator(seed)
-        at_once = int(np.clip(STEPS_AT_ONCE // len(ahead), 1, PATHS))
-        options: dict[str, Any] = {"sizes": {"time": len(ahead)}, "parameters": belief, "seed": rng}
-        draws = [
-            sample(self._free_run, named(ahead), at_once, **options)["y"].values.mean(0)
-            for _ in range(-(-PATHS // at_once))
-        ]
-        readings = np.vstack([np.asarray(post["y"])[:-1], np.mean(draws, 0)])
+        run = self._mean_path(post, ahead) if self.refined else self._sampled(post, ahead, rng)
+        readings = np.vstack([np.asarray(post["y"])[:-1], run])
         found = projection.outputs(readings)
         found[:known] = np.where(np.isnan(start), found[:known], start)
         return found
@@ -128,10 +134,35 @@ class ManifoldModel:
         Near that state ``e' diag(weights) e`` is ``(x - state)' weight (x - state)``
         plus a constant.
         """
+        C, _, miss = self.weighted_error(y, weights)
+        return np.linalg.lstsq(C, miss, 1e-10)[0], C.T @ C
+
+    def weighted_error(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return F, G and h: near `y`, ``sqrt(weights) * (outputs - y) = F x + G u - h``."""
         slope, intercept = self.projection.tangent(np.where(weights > 0, y, np.nan))
-        root = np.sqrt(weights)
-        C, miss = root[:, None] * slope @ self.arrays["C"], y - intercept - slope @ self.arrays["d"]
-        return np.linalg.lstsq(C, root * np.nan_to_num(miss), 1e-10)[0], C.T @ C
+        arrays, root = self.arrays, np.sqrt(weights)
+        D = arrays.get("D", np.zeros((len(arrays["d"]), len(self.input_scale))))
+        miss, slope = np.nan_to_num(y - intercept - slope @ arrays["d"]), root[:, None] * slope
+        return slope @ arrays["C"], slope @ D, root * miss
+
+    def _mean_path(self, post: Any, u: np.ndarray) -> np.ndarray:
+        if np.isnan(u).any():
+            raise DataError("u has gaps. A free run needs every input.")
+        fitted, v = LocalModels.of(self.arrays), np.column_stack([u, np.ones(len(u))])[:, None]
+        return (
+            fitted.run(np.asarray(post["x"])[-1:], v, self.low, self.high)[:, 0] @ fitted.sensor.T
+        )
+
+    def _sampled(self, post: Any, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        belief = {"mode": np.asarray(post["s"])[-1], "mean": np.asarray(post["x"])[-1]}
+        belief["cov"] = post["x"].cov.values[-1]
+        at_once = int(np.clip(STEPS_AT_ONCE // len(u), 1, PATHS))
+        options: dict[str, Any] = {"sizes": {"time": len(u)}, "parameters": belief, "seed": rng}
+        draws = [
+            sample(self._free_run, named(u), at_once, **options)["y"].values.mean(0)
+            for _ in range(-(-PATHS // at_once))
+        ]
+        return np.mean(draws, 0)
 
     @functools.cached_property
     def _free_run(self) -> Graph:
@@ -139,7 +170,8 @@ class ManifoldModel:
 
     def _recording(self, y: Any, u: Any) -> tuple[np.ndarray, np.ndarray]:
         y, u = recording(y, u, len(self.projection.offset), len(self.input_scale), self.channels)
-        u[-1:] = np.nan_to_num(u[-1:])  # it acts on nothing that is seen
+        # The last input may lack. It is seen only by feedthrough, and is then taken to be held.
+        u[-1:] = np.where(np.isnan(u[-1:]), np.nan_to_num(u[-2:][:1]), u[-1:])
         return self.projection.readings(y), u
 
     def _filtered(self, readings: np.ndarray, u: np.ndarray) -> Any:
@@ -150,7 +182,11 @@ class ManifoldModel:
         charts = (
             f" in {len(self.projection.C)} charts" if isinstance(self.projection, Atlas) else ""
         )
+        judged = (
+            f"; held-out error {self.error:.3g} over {self.horizon} steps "
+            f"(linear model: {self.linear_error:.3g})"
+        ) * bool(self.horizon)
         return (
             f"ManifoldModel: {self.state_dim} states, {self.modes} {switching} modes, "
-            f"{len(self.input_scale)} inputs, {len(self.projection.offset)} outputs{charts}"
+            f"{len(self.input_scale)} inputs, {len(self.projection.offset)} outputs{charts}{judged}"
         )

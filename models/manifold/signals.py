@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from factorgraph.errors import DataError
-from factorgraph.models.identification.episodes import Channels, paired, require_same_times, signal
+from factorgraph.models.identification.episodes import (
+    Channels,
+    Episodes,
+    paired,
+    require_same_times,
+    signal,
+)
 
 
 def inputs(u: Any, channels: int, names: Sequence[Any], length: int | None = None) -> np.ndarray:
@@ -30,6 +36,14 @@ def recording(y: Any, u: Any, p: int, m: int, names: Channels) -> tuple[np.ndarr
 def named(u: np.ndarray) -> dict[str, np.ndarray]:
     """Return inputs as data for a graph, which lacks the variable if there are none."""
     return {"u": u} if u.shape[-1] else {}
+
+
+def end_to_end(data: Episodes) -> dict[str, np.ndarray]:
+    """Return episodes as data for `graphs.recordings`. A missing input ends one too."""
+    fresh = np.zeros(len(data.y), int)
+    fresh[data.ends[data.ends < len(fresh)]] = 1
+    fresh[1:] |= np.isnan(data.u[:-1]).any(1)
+    return {"y": data.y, "fresh": fresh, **named(np.nan_to_num(data.u))}
 
 
 def first_outputs(y_start: Any, channels: int, names: Sequence[Any], most: int) -> np.ndarray:

@@ -85,6 +85,19 @@ def test_stabilises_the_map(model):
     assert rms(path[121:]) * 2**0.5 < 0.45 < rms(path[:100])
 
 
+def test_the_papers_messages_are_iterated_only_where_one_pass_will_not_do(model):
+    def planner(**options):
+        return type(models.PathIntegralController(model, **options).schedule).__name__
+
+    assert planner() == planner(u_max=np.inf) == "PathIntegral"
+    assert {planner(u_max=1.0), planner(horizon=20), planner(input_cost=0.0)} == {"Iterated"}
+
+
+def test_the_held_out_errors_are_reported(model):
+    assert 0.1 < model.error < 0.75 * model.linear_error
+    assert f"{model.linear_error:.3g}" in repr(model)
+
+
 def test_the_goal_takes_effect(model):
     plant, goal = ChaoticMap(process_sd=0.01, sensor_sd=0.01), ChaoticMap.FIXED_POINTS[1]
     path = plant.trial(models.PathIntegralController(model, plant.output(goal)), 0, 60)
@@ -109,7 +122,7 @@ def test_applied_takes_effect_and_a_refused_reading_does_not(model):
 def test_the_input_stays_within_its_limit(model):
     pilot = models.PathIntegralController(model, u_max=0.1)
     assert pilot.act(PLANT.output(np.array([0.6, 0.3]))) == pytest.approx([-0.1])
-    pump = models.PathIntegralController(model, u_max=2.0, u_min=0.0)
+    pump = models.PathIntegralController(model, u_max=0.02, u_min=0.0)
     assert pump.act(PLANT.output(np.array([0.6, 0.3]))) == 0.0
 
 

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from factorgraph.models.identification import selection
+from factorgraph.models.identification.episodes import Episodes
+from factorgraph.models.identification.multistep import LocalModels, Misses, Runs
+
+
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 3), st.integers(0, 2))
+def test_the_normal_equations_hold_the_slope_of_the_loss(seed, modes, n, m):
+    rng = np.random.default_rng(seed)
+    y, u = rng.normal(size=(30, 2)), rng.normal(size=(30, m))
+    y[rng.random(y.shape) < 0.2] = np.nan
+    runs = Runs.of(Episodes(y, u, np.array([12, 30])), rng.normal(size=(30, n)), 5, 60)
+    shapes = (modes, n, n + m + 1), (modes, n + 1), (2, n + m + 1)
+    model = LocalModels(*(0.5 * rng.normal(size=shape) for shape in shapes))
+    ridge, limits = 0.1 * np.eye(len(model.entries)), np.outer([-1.5, 1.5], np.ones(n))
+    options = runs, limits, np.stack([np.eye(n), 3 * np.eye(n)]), ridge
+    step = 1e-6 * rng.normal(size=len(ridge))
+    up, down = (Misses(model.moved(x), *options).loss for x in (step, -step))
+    assert down - up == pytest.approx(4 * Misses(model, *options).equations()[1] @ step, rel=1e-3)
+
+
+def test_no_run_crosses_the_end_of_an_episode_or_a_missing_input():
+    y, u = np.arange(8.0)[:, None], np.ones((8, 1))
+    u[5] = np.nan
+    runs = Runs.of(Episodes(y, u, np.array([3, 8])), y, 3, 100)
+    seen = [x[~np.isnan(x)].tolist() for x in runs.y[..., 0].T]
+    assert seen == [[1, 2], [2], [], [4, 5], [5], [], [7], []]
+
+
+@pytest.mark.parametrize("D", [0.0, 0.3])
+def test_feedthrough_is_found_only_where_there_is_some(D):
+    rng = np.random.default_rng(0)
+    u = np.convolve(rng.normal(size=500), [1.0, 0.8], "same")
+    y = np.convolve(u, [D, 1.0, 0.5])[:500] + 0.1 * rng.normal(size=500)
+    found = selection.feedthrough(Episodes.read([(y, u)]), 2)
+    assert found == pytest.approx(D, abs=0.02) if D else found is None

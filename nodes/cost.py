@@ -1,4 +1,4 @@
-"""Costs: what a plan minimises, in expectation. Inference passes over them."""
+"""Costs: what a plan minimises, in expectation. Inference passes over all but their likelihood."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -10,8 +10,10 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Affine, affine, coefficient, select
 from factorgraph.factor import Factor
+from factorgraph.messages.elimination import condition
 from factorgraph.messages.functions import Applied, argument_ports
-from factorgraph.messages.quadratic import Quadratic, square
+from factorgraph.messages.gaussian import Gaussian, gaussian
+from factorgraph.messages.quadratic import Quadratic, square, weighed
 from factorgraph.nodes.normal import covariance, require_square
 from factorgraph.variables import Ref, require_discrete
 
@@ -46,10 +48,9 @@ class Cost(Factor):
         return super().__new__(TableCost if discrete else QuadraticCost)
 
 
-class QuadraticCost(Cost):
-    """``error' weight error / 2``."""
+class Weighted(Factor):
+    """A factor of an `error` and its `weight`."""
 
-    quadratic = True
     port_axes: ClassVar = {"weight": ("error", "error")}
 
     def __init__(self, of: Any, weight: Any = 1.0) -> None:
@@ -69,6 +70,12 @@ class QuadraticCost(Cost):
         """Require a symmetric, positive semidefinite weight."""
         return covariance(values, len(self.ports[port].shape), "weight")
 
+
+class QuadraticCost(Weighted, Cost):
+    """``error' weight error / 2``."""
+
+    quadratic = True
+
     def value(self, error: Array, weight: Array) -> Array:
         """``error' weight error / 2``."""
         return self.expansion(error, weight).value
@@ -78,6 +85,36 @@ class QuadraticCost(Cost):
         weight = square(weight, len(self.ports["weight"].shape), self.size)
         gradient = np.matvec(weight, error)
         return Quadratic(0.5 * np.vecdot(error, gradient), gradient, weight)
+
+
+class CostLikelihood(Weighted):
+    """``exp(-e' weight e / 2)``: a quadratic `Cost` as evidence, for any schedule of inference.
+
+    With it, and a Gaussian in place of the inputs' cost, a graph's posterior is the optimal path
+    distribution. It acts as a reading of zero with standard noise, and so also takes
+    ``log(2 pi) / 2`` off the log evidence for each entry of e.
+
+    Parameters
+    ----------
+    of
+        The error e: any affine expression.
+    weight
+        As for `Cost`: a matrix of any rank, a diagonal or a scalar. Divide it by any temperature.
+    """
+
+    child, linear = "zero", True
+
+    def __init__(self, of: Any, weight: Any = 1.0) -> None:
+        super().__init__(of, weight)
+        self.ports["zero"] = affine(0.0)
+
+    def forward(self, error: Gaussian | Array, weight: Array) -> Gaussian:
+        """The error in units of the weight, plus standard noise."""
+        return weighed(gaussian(error), square(weight, len(self.ports["weight"].shape), self.size))
+
+    def log_density(self, zero: Array, error: Array, weight: Array) -> Array:
+        """``-error' weight error / 2``, less the constant."""
+        return condition(self.forward(error, weight) - zero).log_likelihood
 
 
 class TableCost(Cost):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from factorgraph.engine import linalg
 from factorgraph.engine.tree import Array
-from factorgraph.messages.gaussian import Gaussian, total
+from factorgraph.messages.gaussian import OWN, Gaussian, total
 
 
 class Quadratic(NamedTuple):
@@ -51,6 +52,12 @@ class Quadratic(NamedTuple):
     def summed(self, axes: tuple[int, ...]) -> "Quadratic":
         """Return the sum over some leading axes, which stay with length one."""
         return Quadratic(*(part.sum(axes, keepdims=True) for part in self))
+
+
+def weighed(error: Gaussian, weight: Array) -> Gaussian:
+    """Return the reading whose being zero has a likelihood of ``exp(-error' weight error / 2)``."""
+    noise = Gaussian.of(np.zeros(error.size), {OWN: np.eye(error.size)})
+    return error.times(linalg.root(weight)) + noise
 
 
 def square(values: Array, rank: int, n: int) -> Array:

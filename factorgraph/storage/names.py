@@ -49,6 +49,7 @@ STORED = {
     "PointWeights": "nodes.bayesian.weights:PointWeights",
     "Categorical": "nodes.categorical:Categorical",
     "AffineConstraint": "nodes.constraint:AffineConstraint",
+    "CostLikelihood": "nodes.cost:CostLikelihood",
     "FunctionConstraint": "nodes.constraint:FunctionConstraint",
     "FunctionCost": "nodes.cost:FunctionCost",
     "QuadraticCost": "nodes.cost:QuadraticCost",

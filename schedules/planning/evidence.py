@@ -12,6 +12,7 @@ from factorgraph.factor import Factor
 from factorgraph.layout.wrapper import Wrapper, zero_reading
 from factorgraph.messages import quadrature
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian, stack
+from factorgraph.messages.quadratic import weighed
 from factorgraph.ports import port_values
 from factorgraph.variables import TIME, Ref
 
@@ -89,7 +90,7 @@ class Same(Factor):
         return np.where(noise == noise, other, 0).astype(int)
 
 
-class CostLikelihood(Wrapper):
+class CostAsEvidence(Wrapper):
     """``exp(-multiplier * cost)``. A quadratic cost reads as a noisy measurement of zero."""
 
     def __init__(self, cost: Factor, multiplier: Coefficient) -> None:
@@ -123,8 +124,7 @@ class CostLikelihood(Wrapper):
         (name,) = self._reals
         error = gaussian(ports[name])
         weight = self.original.rules.expansion(**{**ports, name: error.mean}).hessian
-        root = linalg.root(weight * multiplier[..., None, None])
-        return error.times(root) + Gaussian.of(np.zeros(error.size), {OWN: np.eye(error.size)})
+        return weighed(error, weight * multiplier[..., None, None])
 
 
 class ImpliedInput(Wrapper):

@@ -150,7 +150,7 @@ class Unrolled:
         multiplier = self._array(np.zeros(1), functools.partial(self._multiplier, each), True)
         self._multipliers.append(multiplier)
         cost = self._renamed(each)
-        return Timed(evidence.CostLikelihood(cost, multiplier), self.clock, f"exp(-{cost})")
+        return Timed(evidence.CostAsEvidence(cost, multiplier), self.clock, f"exp(-{cost})")
 
     def _copy(self, slot: Slot) -> Factor:
         out, other = Ref(self._ref(slot).variable), self._ref(slot.older(-1))

@@ -108,7 +108,7 @@ def _dynamics(first: Variable, factors: Sequence[Factor]) -> dict[Variable, Fact
         factor = own[0]
         if factor.continuous and variable is first:
             alone = all(ref.variable is first for ref in factor.refs if _moves(ref))
-            factor = factor.at_even_steps() if alone else factor  # type: ignore[attr-defined]
+            factor = factor.at_even_steps() if alone else factor  # type: ignore[union-attr]
         found[variable] = factor
         changing = [
             *factor.varying,

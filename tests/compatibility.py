@@ -8,7 +8,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +56,8 @@ class Chain:
     weight: Callable
     data: np.ndarray | None = None
     sticky: bool = False
+    #: Whether the data give the discrete chain, at its first state.
+    told: bool = False
 
     @functools.cache  # noqa: B019
     def graph(self, planned=True):
@@ -75,7 +77,8 @@ class Chain:
         return g.add(self.node(g, y, x, s))
 
     def given(self):
-        return {"u": np.zeros(2)} | ({} if self.data is None else {"y": self.data})
+        states = {"s": np.zeros(2, int)} if self.told else {}
+        return {"u": np.zeros(2)} | states | ({} if self.data is None else {"y": self.data})
 
     def logs(self, start=0.3, steps=2):
         """Return the log weights on a grid over (x0, s0) or (x0, s0, x1, s1)."""
@@ -83,6 +86,7 @@ class Chain:
         readings = [None] * 2 if self.data is None else self.data
         with np.errstate(divide="ignore"):
             own = [np.log(self.weight(y, x, s) * np.ones((len(x), 2))) + width for y in readings]
+        own = [np.where(s * self.told, -np.inf, each) for each in own]
         first = stats.norm.logpdf(x, start) + np.log([0.6, 0.4]) + own[0]
         if steps == 1:
             return first
@@ -304,6 +308,7 @@ NODES = {
     "Aim": aim(),
     "Blend": Conjugate(blend, Oracle({"u": READINGS.sum() / 2.5}, None), READINGS),
 }
+TOLD = replace(NODES["Nonlinear"], told=True)
 SCHEDULES = {
     "Filter": schedules.Filter(),
     "ForwardBackward": schedules.ForwardBackward(),
@@ -313,6 +318,7 @@ SCHEDULES = {
     "Loopy": schedules.Loopy(tol=1e-9, damping=0.0),
     "ExpectationPropagation": schedules.ExpectationPropagation(tol=1e-9, damping=0.0),
     "Particles": schedules.Particles(4000, seed=0),
+    "GaussNewton": schedules.GaussNewton(),
     "Variational": schedules.Variational(),
     "Online": schedules.Online(),
     "Hypotheses": schedules.Hypotheses(),
@@ -352,7 +358,11 @@ def integrates(case):
 def infer(case, schedule):
     many = isinstance(schedule, schedules.Particles) and integrates(case)
     post = fg.infer(case.graph(), case.given(), schedule, compiled=many)
-    return verdict(post, case.oracle(), at_end)
+    right = case.oracle()
+    if isinstance(schedule, schedules.GaussNewton) and not post.exact:
+        joint = logsumexp(case.logs(), (1, 3))
+        right = right._replace(beliefs=right.beliefs | {"x": GRID[joint.max(0).argmax()]})
+    return verdict(post, right, at_end)
 
 
 def batch(case, schedule):
@@ -412,6 +422,8 @@ def sample(case, schedule):
     else:
         draws = fg.infer(case.graph(), case.given(), schedule, compiled=False).sample(500, seed=0)
     for name, right in case.oracle().beliefs.items():
+        if name in case.given():
+            continue
         last = draws[name].isel(time=-1, missing_dims="ignore").values
         found = np.mean(last, 0).ravel()
         assert_allclose(found, right[1] if name == "s" else right, atol=4 * np.sqrt(1.2 / 500))
@@ -439,6 +451,8 @@ def hardest(schedule):
     """Return the case to put through each call: one with a mixture, if the schedule takes those."""
     if isinstance(schedule, schedules.SumProduct):
         return NODES["Normal"]
+    if isinstance(schedule, schedules.GaussNewton):
+        return TOLD
     return NODES["Sticky, Regression" if schedule.bayesian else "Normal with select"]
 
 
@@ -464,7 +478,7 @@ TABLES = {
         | {"Controller": functools.partial(control, schedule=None)},
     ),
     "Schedules in each call": (
-        SCHEDULES,
+        SCHEDULES | {"Particles(smooth=True)": schedules.Particles(2000, seed=0, smooth=True)},
         {name: lambda how, call=call: call(hardest(how), how) for name, call in DRIVERS.items()},
     ),
 }

@@ -69,7 +69,7 @@ def linear(trials=300):
             eps_abs=1e-10, eps_rel=1e-10, max_iter=10**6, polishing=True, verbose=False,
         )  # fmt: skip
         best = peer.solve(raise_error=True)
-        gaps.append(abs(policy.cost / best.info.obj_val - 1))
+        gaps.append(abs(policy.nominal_cost / best.info.obj_val - 1))
         actions.append(abs(policy.action - best.x[T * n :][:m]).max())
         violations.append(policy.violation)
     print(
@@ -112,7 +112,7 @@ def against_ipopt(name, move, cost, bounded, bounds, sizes, limits, starts):
         except RuntimeError:
             continue
         policy = fg.plan(g, u, T, start, limits=np.array(limits))
-        excess.append(policy.cost / best - 1)
+        excess.append(policy.nominal_cost / best - 1)
         violations.append(policy.violation)
         unconverged += not policy.converged
     excess = np.array(excess)
@@ -123,7 +123,7 @@ def against_ipopt(name, move, cost, bounded, bounds, sizes, limits, starts):
     )
 
 
-def nonlinear(trials=30):
+def nonlinear(trials=20):
     rng = np.random.default_rng(0)
 
     def drive(lib, x, u):
@@ -170,7 +170,7 @@ def nonlinear(trials=30):
     )  # fmt: skip
 
 
-def chance(steps=20_000):
+def chance(steps=10_000):
     """Plants that are pressed against a 99% bound, and are seen only through noise."""
     plants = {
         "tank": ([[0.95]], [[0.5]]),

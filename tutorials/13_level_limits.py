@@ -97,8 +97,8 @@ print(f"Steps under the floor: {low[0]} with chance constraints, {low[1]} with b
 assert low[0] == 0 < low[1] and careful["level"][:, 0].max() < BRIM
 
 # %% [markdown]
-# Once the gauge sticks, the filter is less sure of the level, and the controller keeps a wider
-# margin. When the meter shows the leak, it pumps harder.
+# While the tank is sound, the controller keeps enough water in hand to ride out the start of a leak,
+# and a little more once the gauge has stuck. When the meter shows the leak, it pumps harder.
 
 # %%
 plots.plot_loop(careful, ["level", "needle", "tank", "pump"], limits={"level": (FLOOR, BRIM)})

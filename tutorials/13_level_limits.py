@@ -97,7 +97,7 @@ print(f"Steps under the floor: {low[0]} with chance constraints, {low[1]} with b
 assert low[0] == 0 < low[1] and careful["level"][:, 0].max() < BRIM
 
 # %% [markdown]
-# While the tank is sound, the controller keeps enough water in hand to ride out the start of a leak,
+# While the tank is sound, the controller keeps enough water in hand to ride out a new leak,
 # and a little more once the gauge has stuck. When the meter shows the leak, it pumps harder.
 
 # %%

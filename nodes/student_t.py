@@ -11,7 +11,6 @@ from factorgraph.learning import Cells, Design, Pinned, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import Ahead, GaussianSite, Reweighted, one_at_a_time
 from factorgraph.messages.votes import Misfits
-from factorgraph.nodes.custom import scalar
 from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
 
 #: The variance is ``dof / (dof - 2)`` squared scales. Where a Gaussian must stand for the noise,
@@ -114,7 +113,7 @@ class StudentT(Independent):
         sites = GaussianSite.normal(self._variance(ports["scale"], ports["dof"]))
         # A site that stays, as where nothing reads the child, must not gain the constant.
         sites = sites._replace(value=sites.value - constant)
-        return x, one_at_a_time(x, scalar.match, likelihood, seen, sites, ahead)
+        return x, one_at_a_time(x, self._match, likelihood, seen, sites, ahead)
 
     def misfit(self, members: int = 0, **ports: Any) -> Misfits:
         """The residuals, how far the log density at each mean is below its peak, and the scale."""

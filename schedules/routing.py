@@ -411,7 +411,7 @@ def _for_counts_and_tails(problem: Problem, factors: Sequence[Factor]) -> Schedu
     from factorgraph.schedules.loopy.schedules import ExpectationPropagation
 
     outline, heavy = _Outline.of(problem), any(factor.heavy_tailed for factor in factors)
-    counts = (x.part[0].variable.name for x in factors if x.counts and x.part)
+    counts = [x.part[0].variable.name for x in factors if x.counts and x.part]
     if not all(problem.complete(name) or name in problem.template.outputs for name in counts):
         return ForwardBackward()
     if not outline.mixed:
@@ -420,6 +420,8 @@ def _for_counts_and_tails(problem: Problem, factors: Sequence[Factor]) -> Schedu
         read = all(x.part and x.part[0].variable.name in problem.values for x in factors)
         alone = len(factors) == 1 and not factors[0].dims
         return ForwardBackward() if heavy and few and (read or alone) else JointPropagation()
+    if any(name not in problem.values for name in counts):  # loopy rules only weigh counts
+        return ForwardBackward()
     if not any(factor.entries for factor in factors):
         return ForwardBackward() if heavy and outline.slots <= MANY_SLOTS else None
     if ExpectationPropagation().bind(problem).network.tree:

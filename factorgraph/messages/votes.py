@@ -45,13 +45,15 @@ def counted(
     old: Votes | None,
     priors: Sequence[Gaussian],
     misfits: Sequence[Misfits],
+    jumps: Sequence[Gaussian],
     kept: Sequence[Gaussian],
 ) -> tuple[Gaussian, Reweighted, Votes]:
     """Count one step's readings. Return a vector, the new belief about its sources, and the votes.
 
     `priors` are the residuals before the readings, and `kept` is what later steps will read.
+    `jumps` are any noises of the state that have heavy tails too.
     """
-    whole, p = stack([*(x.residual for x in misfits), *kept]), sum(x.size for x in priors)
+    whole, p = stack([*(x.residual for x in misfits), *jumps, *kept]), sum(x.size for x in priors)
     costs, width = (linalg.join([x[i] for x in misfits], -1) for i in (1, 2))
     leads, last, widest = old or Votes(*np.zeros((3, p)))
     masks = [whole.flat.get(s, np.zeros(x.shape[-2], bool)) for s, x in whole.roots.items()]
@@ -73,6 +75,11 @@ def counted(
     against, miss = -most(-rejected), most(mean)
     unlike = np.minimum(abs(miss - last) / (abs(miss) + 1e-200), 0.5)
     leads = leads + support - np.where(2 * prior > widest, np.minimum(support, 1.0), 0.0)
+    if jumps:  # a jump explains any run of readings, at about the cost of rejecting one
+        tied = (own.mT @ units[..., p : p + sum(x.size for x in jumps)]) ** 2 > UNRELATED
+        free = most(1.0 * tied.any(-1)) > 0
+        leads, widest = np.where(free, np.minimum(leads, 1.0), leads), np.where(free, FLAT, widest)
+        last = np.where(free & (most(accepted) > 0.5), 0.0, last)
     leads = np.maximum(leads - against * np.where(last == 0, 0.0, 1 - unlike), -1.0)
     odds = rejected * np.exp(np.minimum(-leads * costs - mean * mean / (2 * widest + 1e-200), 0.0))
     chosen = 1.0 * (np.arange(p) == np.argmax(odds, -1)[..., None])

@@ -70,9 +70,6 @@ class Pass:
 class BeliefBinding(ChainBinding):
     """A forward pass and, for a smoother, a backward one."""
 
-    #: Whether the pass takes up a series at the timeline's pivot; see `continuation`.
-    resumes = False
-
     def __init__(
         self,
         problem: Problem,
@@ -96,8 +93,6 @@ class BeliefBinding(ChainBinding):
         self.noise: dict[Hashable, Edge] = {}
         queries = [query for answer in self.answers.values() for query in answer.queries]
         self.plan(how.collapse, queries, None if smoother else 2)
-        if not (smoother or self.resumes):
-            self.count_votes()
         self.context.lines = KeptLines(grounding.along) if smoother else None
         # Shifting the factors keeps exact relations to round-off, but would move a fitted line.
         if drawing and self.exact:

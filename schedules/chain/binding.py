@@ -24,9 +24,10 @@ from factorgraph.errors import (
 from factorgraph.families import scalar
 from factorgraph.layout.flat.linear import true_evidence
 from factorgraph.layout.sliced.answers import Arrangement
+from factorgraph.layout.sliced.cliques import SliceClique
 from factorgraph.layout.sliced.grounding import Grounding
 from factorgraph.layout.sliced.port_inputs import PortInputs
-from factorgraph.layout.sliced.slices import Query, Slice, Slicer
+from factorgraph.layout.sliced.slices import COMPONENT, Query, Slice, Slicer
 from factorgraph.layout.sliced.store import Store
 from factorgraph.layout.sliced.timeline import Timeline, needed
 from factorgraph.messages.point_masses import OUTWEIGHED
@@ -51,6 +52,8 @@ class ChainBinding(Binding):
 
     #: The further passes of a smoother over counts or heavy tails, if any.
     refinement: "Refinement | None" = None
+    #: Whether the pass takes up a series at the timeline's pivot; see `continuation`.
+    resumes = False
 
     def __init__(self, problem: Problem, timeline: Timeline, in_step: bool = True) -> None:
         self.timeline = timeline
@@ -87,7 +90,12 @@ class ChainBinding(Binding):
     def count_votes(self) -> None:
         """Let the planned filter's later readings outvote its outliers; see `messages.votes`."""
         last = self.phases[-1]
-        if last.carried is None or not last.after.reals or self.grounding.along != TIME:
+        if (
+            self.resumes
+            or last.carried is None
+            or not last.after.reals
+            or self.grounding.along != TIME
+        ):
             return
         found = plates.moves(last.carried, last.after.reals)
         voters = [plates.members(x) for kind, x in found if kind == "tilt" and x.factor.has.misfit]
@@ -123,7 +131,11 @@ class ChainBinding(Binding):
         self, work: Callable[[Slice], ForwardWork], smoother: backward.Smoother | None
     ) -> list[Step]:
         """Return the forward pass, and any further ones by which a smoother refines it."""
-        if smoother and any(factor.has.reweighted for factor in self.grounding.template.factors):
+        carried = self.phases[-1].carried
+        if smoother is None or (carried and not refines(carried, self.context.collapse)):
+            self.count_votes()
+        reweighs = any(factor.has.reweighted for factor in self.grounding.template.factors)
+        if smoother and reweighs and not self.context.voters:
             from factorgraph.schedules.chain.refinement import Refinement
 
             self.refinement = Refinement(self) or None
@@ -234,6 +246,11 @@ class InnerPass(ChainBinding):
     def result(self, problem: Problem, workspace: Workspace) -> Any:
         """Refuse: the pass means something only within that program."""
         raise ScheduleError("This pass is run by the schedule or the stream that it is part of.")
+
+
+def refines(clique: SliceClique, collapse: Collapse) -> bool:
+    """Tell whether a clique's modes mean the same in every pass, so that it can be refined."""
+    return not any(collapse.early or mode.name == COMPONENT for mode in clique.modes)
 
 
 def _unresolved(introduced: int, *resolved: Array) -> Array:

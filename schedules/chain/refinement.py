@@ -26,13 +26,14 @@ from factorgraph.families import Arrays, scalar
 from factorgraph.labels import Axis
 from factorgraph.layout.sliced.grounding import Instance
 from factorgraph.layout.sliced.messages import Joint, shape
-from factorgraph.layout.sliced.slices import COMPONENT, Query, Slice
+from factorgraph.layout.sliced.slices import Query, Slice
 from factorgraph.learning.statistics import rooted
 from factorgraph.messages.discrete import Axes
 from factorgraph.messages.sources import FAINT, Ahead, marginals
 from factorgraph.schedules.chain import backward, plates
-from factorgraph.schedules.chain.binding import ChainBinding
+from factorgraph.schedules.chain.binding import ChainBinding, refines
 from factorgraph.schedules.chain.forward import ForwardWork
+from factorgraph.schedules.collapse import Collapse
 
 #: The dimension of the further passes, and their greatest number.
 REFINEMENT, MOST_PASSES = "pass of refinement", 60
@@ -62,9 +63,7 @@ class Refinement:
 
     def __init__(self, binding: ChainBinding) -> None:
         self._binding, self._edges = binding, dict[Matched, tuple[Edge, Edge]]()
-        moves = {
-            phase.steps: _moves(phase, binding.context.collapse.early) for phase in binding.phases
-        }
+        moves = {phase.steps: _moves(phase, binding.context.collapse) for phase in binding.phases}
         self._matched = {steps: [*each] for steps, each in moves.items()}
         kinds = {key: kind for each in moves.values() for key, kind in each.items()}
         heavy = {k for k, kind in kinds.items() if kind == "tilt" and k[0][0].factor.heavy_tailed}
@@ -85,7 +84,8 @@ class Refinement:
             ahead = Edge(f"ahead of {first}", like, dims, fill=0.0, view=view)
             like = dict.fromkeys(["mean", "var"], like["at"])
             self._edges[key] = ahead, Edge(f"filtered {first}", like, dims, view=view)
-            matching = Derived(lambda x: x.matched, self._progress) if key in heavy else 1.0
+            weighed = self._weighs and first.factor.heavy_tailed
+            matching = Derived(lambda x: x.matched, self._progress) if weighed else 1.0
             binding.context.ahead[key] = Derived(
                 lambda x, m: Ahead(**x, matching=m), ahead, matching
             )
@@ -154,12 +154,12 @@ class Refinement:
         return {name: labels.array(array, modes, along) for name, array in message.items()}
 
 
-def _moves(phase: Slice, early: bool) -> dict[Matched, str]:
+def _moves(phase: Slice, collapse: Collapse) -> dict[Matched, str]:
     """Return the kind of each move that matches moments, unless its modes change their meaning."""
     return {
         (plates.members(subject), clique.modes): kind
         for clique in phase.cliques
-        if not any(early or mode.name == COMPONENT for mode in clique.modes)
+        if refines(clique, collapse)
         for kind, subject in plates.moves(clique, phase.after.reals if clique.carried else ())
         if kind in ("tilt", "correct") and subject.factor.has.reweighted
     }

@@ -102,6 +102,7 @@ def vote(
     kept: Sequence[Hashable],
     votes: Any,
     ports: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]],
+    jumps: Sequence[Gaussian],
     vectors: Mapping[Hashable, Gaussian],
 ) -> tuple[Tilt, Any]:
     """Count some factors' readings, given their ports before and after, and widen what has lost."""
@@ -112,6 +113,7 @@ def vote(
         votes,
         [own.argument(**before) for own, before, _ in pairs],
         [own.misfit(**after) for own, _, after in pairs],
+        jumps,
         [vectors[slot] for slot in kept if slot in vectors],
     )
     return reweigh(lambda: (about, found), "votes", {}, vectors), votes

@@ -12,6 +12,7 @@ from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Edge
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import Derived, Sender, wire
+from factorgraph.factor import Factor
 from factorgraph.families import Arrays
 from factorgraph.families.discrete import TableFamily
 from factorgraph.families.gaussian import PredictionFamily, UpdateFamily
@@ -114,12 +115,13 @@ class SliceWork(Sender):
             self._arriving_vectors(modes, state, rules.PAST in queried) if clique.carried else {}
         )
         readings: dict[Hashable, rules.Reading] = {}
-        priors = {}
+        priors, jumps = {}, []
         for kind, subject in clique.moves if self.context.noise else plates.moves(clique, kept):
             if kind in ("tilt", "correct") and subject.factor.has.reweighted:
                 vectors = self._read_early(clique, vectors, readings)
                 if (members := plates.members(subject)) in self.context.voters:
                     priors[members] = self._ports(members, modes, vectors)
+                jumps += [members] * (kind == "correct")
                 vectors = self._reweigh(clique, kind, subject, vectors)
             elif isinstance(subject, Plate):
                 vectors[subject], readings[subject] = self._plate(
@@ -145,7 +147,7 @@ class SliceWork(Sender):
             else:
                 vectors[subject], readings[subject] = self._residual(subject, modes, vectors)
         if priors and len(priors) == len(self.context.voters):
-            vectors = self._vote(modes, priors, vectors, kept)
+            vectors = self._vote(modes, priors, jumps, vectors, kept)
         # A lag from before the start of the series is a constant that nothing reads.
         padding = {slot: Derived(Gaussian.of, np.zeros(slot.size)) for slot in kept}
         args = (
@@ -377,13 +379,22 @@ class SliceWork(Sender):
         return plates.ports(self.context.port_inputs, members, modes, vectors)
 
     def _vote(
-        self, modes: Axes, priors: dict[Any, Any], vectors: dict[Any, Any], kept: Axes
+        self,
+        modes: Axes,
+        priors: dict[Any, Any],
+        jumps: list[Any],
+        vectors: dict[Any, Any],
+        kept: Axes,
     ) -> dict[Hashable, Any]:
         voters = self.context.voters
         rule = functools.partial(rules.vote, [each[0].factor for each in voters], kept)
         ports = [(priors[each], self._ports(each, modes, vectors)) for each in voters]
+        steps = [
+            Derived(functools.partial(_argument, x[0].factor), self._ports(x, modes, vectors))
+            for x in jumps
+        ]
         tilt, view = Edge("outvoted", view=TiltFamily(self.labels, modes, None)), Arrays()
-        args, self.votes = [self.votes, ports, vectors], Edge("votes", view=view)
+        args, self.votes = [self.votes, ports, steps, vectors], Edge("votes", view=view)
         self.sends.append(wire("count the outliers", rule, args, (tilt, self.votes)))
         return self._tilted(tilt, modes, vectors)
 
@@ -412,6 +423,10 @@ class SliceWork(Sender):
 
 def _reading(value: Any, seen: Any, modes: Axes) -> rules.Reading:
     return rules.Reading(value, seen if modes else Derived(steady, seen))
+
+
+def _argument(factor: Factor, ports: dict[str, Any]) -> Gaussian:
+    return factor.rules.argument(**ports)
 
 
 def _component(chosen: slice, state: Root) -> Gaussian:

@@ -368,6 +368,18 @@ def test_a_filter_finds_a_trend_behind_a_wild_first_reading():
     assert np.allclose(found["x"].mean_where_proper[-1], [7, 1], atol=0.02)
 
 
+def test_heavy_tails_on_both_sides_tell_a_jump_from_an_outlier():
+    g = fg.Graph()
+    x, y = g.real("x", over="time"), g.real("y", over="time")
+    g.add(StudentT(x, x.prev, 0.1, 3), StudentT(y, x, 0.3, 3))
+    xs, data = np.linspace(-3, 13, 400), np.array([0, 0.2, 0, 9, 0.1, -0.1, 0, 9, 9.2, 9, 8.9, 9])
+    logs = stats.t.logpdf(data[:, None], 3, xs, 0.3)
+    mean, std, _ = on_a_grid(xs, np.ones(len(xs)), stats.t(3, 0, 0.1).pdf, logs)
+    assert (abs(fg.infer(g, {"y": data}, compiled=False)["x"].values[:, 0] - mean) < std / 3).all()
+    filtered = fg.infer(g, {"y": data}, schedules.Filter(), compiled=False)["x"].values[:, 0]
+    assert abs(filtered[3]) < 0.5 and abs(filtered[9] - 9) < 0.5
+
+
 def test_sound_sensors_outvote_one_that_is_stuck():
     y = np.zeros((8, 3))
     y[0, 0], y[2:, 1] = -1e4, 50.0

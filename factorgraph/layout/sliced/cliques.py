@@ -151,7 +151,8 @@ def _moves(
         name = each.defines.name
         if len(grounding.template.refs[name]) > 1 or name in grounding.observed:
             last.append(Move("correct", each))
-    return moves + last
+    # A state makes its jump before a reading is judged to be an outlier.
+    return moves + sorted(last, key=lambda x: x.kind == "tilt" and x.subject.factor.heavy_tailed)
 
 
 def _need(instance: Instance) -> str:

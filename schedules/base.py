@@ -157,14 +157,22 @@ class Schedule(ABC):
         """Bind and solve. The posterior remembers the schedule, for questions that take a rerun."""
         schedule = self.seeded()
         compiled = problem.compiled if compiled is None else compiled
-        if vars(type(self)).get("shares_bindings"):
-            binding = schedule.bind(twin := shared(problem))
-            found = binding.result(problem, binding.run(twin, compiled))
-        else:
-            found = schedule.bind(problem).solve(problem, compiled)
+        found = self._solved(schedule.bind, problem, compiled)
         if isinstance(found, Posterior):
             found.schedule = schedule
         return found
+
+    def most_probable(self, problem: Problem, compiled: bool | None = None) -> Explanation:
+        """Bind and solve for the most probable states."""
+        return self._solved(self.bind_best, problem, compiled)
+
+    def _solved(
+        self, bind: Callable[[Problem], Binding[Result]], problem: Problem, compiled: bool | None
+    ) -> Result:
+        if not vars(type(self)).get("shares_bindings"):
+            return bind(problem).solve(problem, compiled)
+        binding = bind(twin := shared(problem))
+        return binding.result(problem, binding.run(twin, compiled))
 
     def seeded(self) -> "Schedule":
         """Return the schedule with any seed fixed, so that each run and each chunk draws alike."""

@@ -100,7 +100,7 @@ def most_probable(
     """
     problem = Problem.read(graph, data, sizes, parameters, compiled=compiled)
     problem.template.require_fixed_parameters("fg.most_probable")
-    return routing.for_best(problem, schedule).bind_best(problem).solve(problem, compiled)
+    return routing.for_best(problem, schedule).most_probable(problem, compiled)
 
 
 def sample(

@@ -24,7 +24,7 @@ from factorgraph.engine.catalogue import Listing
 from factorgraph.engine.digests import digest
 from factorgraph.engine.recording import Recording
 from factorgraph.messages import elimination
-from factorgraph.nodes import Nonlinear, Normal
+from factorgraph.nodes import Categorical, Nonlinear, Normal
 
 Y = np.random.default_rng(0).normal(size=12)
 
@@ -103,6 +103,32 @@ def test_equal_functions_are_traced_once_and_each_graph_keeps_its_own():
     assert_allclose(fg.infer(second, {"y": Y}, compiled=False).log_evidence, evidence(0.3, 2))
     arrays[1][:] = 0.5
     assert_allclose([found(first), found(second)], [evidence(0.7), evidence(0.5, 2)])
+
+
+def test_gradients_of_equal_functions_are_traced_once_and_never_tried_on_blanks():
+    def move(v, a):
+        if np.isnan(a):
+            raise ValueError
+        return a * v
+
+    def slope(a):
+        g = level(node=lambda x, _, q: Nonlinear(x, move, x.prev, fg.Parameter("a", a), cov=q))
+        gradient = fg.infer(g, {"y": Y}, compiled=True).gradient["a"]
+        assert_allclose(gradient, (evidence(a + 1e-6) - evidence(a - 1e-6)) / 2e-6, rtol=1e-6)
+
+    slope(0.3)
+    assert not traces(lambda: slope(0.6))
+
+
+def test_equal_graphs_find_their_own_most_probable_states():
+    def path(means):
+        g = fg.Graph()
+        s, y = g.discrete("s", 2, over="time"), g.real("y", 1, over="time")
+        g.add(Categorical(s, [0.5, 0.5]), Normal(y, fg.select(means, s), 1.0))
+        return fg.most_probable(g, {"y": Y}, fg.schedules.ForwardBackward(), compiled=False)["s"]
+
+    assert (path([[-1.0], [1.0]]) == (Y > 0)).all()
+    assert (path([[1.0], [-1.0]]) == (Y < 0)).all()
 
 
 def test_functions_that_reach_different_things_share_no_skeleton(monkeypatch):

@@ -105,7 +105,11 @@ class FactorLearner(ABC):
 
     def _examples(self, atoms: Sequence[Any]) -> list[Array]:
         """Return values that show the shapes. An integration gives up at once on NaN."""
-        return [_example(x, np.nan if self.factor.continuous else 0.0) for x in atoms]
+        factor = self.factor
+        # A skeleton has no numbers, and a user's function is tried on those it was added with.
+        pairs = zip(factor.coefficients, factor.as_added.coefficients, strict=False)
+        own = {x: added for x, added in pairs if x.shape == added.shape}
+        return [_example(own.get(x, x), np.nan if factor.continuous else 0.0) for x in atoms]
 
     def _disturbances(self, r: Gaussian, N: Array, level: Array, atom: Atom) -> Tree:
         raise NotImplementedError

@@ -19,6 +19,7 @@ from factorgraph.schedules.chain import backward, traceback
 from factorgraph.schedules.chain.beliefs import Pass
 from factorgraph.schedules.chain.binding import ChainBinding
 from factorgraph.schedules.collapse import Collapse, KeepLast, Merge, Prune
+from factorgraph.skeleton import shared
 
 #: Paths keep up to this many components for each mode, within this many updates a step.
 MOST_KEPT, MOST_UPDATES = 8, 72
@@ -35,7 +36,7 @@ def bind(problem: Problem, collapse: Collapse, drawn: bool = False) -> "PathBind
 
 def for_best(problem: Problem) -> Collapse:
     """Return the policy that keeps as many histories in the search as the cost allows."""
-    updates, _ = bind(problem, KeepLast()).mixture
+    updates, _ = bind(shared(problem), KeepLast()).mixture
     k = min(MOST_KEPT, MOST_UPDATES // updates) if updates else 1
     return Prune(k) if k > 1 else KeepLast()
 

@@ -43,11 +43,9 @@ def e_step(
     """
     form.require_inputs()
     form.template.require_fixed_parameters("fg.fit")
-    # Binding tries each factor on its numbers, and users' functions may refuse a skeleton's NaN.
-    plain = not any(factor.runs_users_code for factor in form.template.factors)
-    how = routing.for_statistics(shared(form) if plain else form, schedule).seeded()
-    sharing = plain and vars(type(how)).get("shares_bindings")
-    twin: Any = shared if sharing else lambda problem: problem
+    # Routing may bind other schedules, which would try users' functions on a skeleton's NaN.
+    how = routing.for_statistics(form if form.template.pin else shared(form), schedule).seeded()
+    twin: Any = shared if vars(type(how)).get("shares_bindings") else lambda problem: problem
     summing = how.bind_statistics(twin(form)) if how.answers("statistics") else None
     if summing is not None:
         summing.runner.expect_many_runs()

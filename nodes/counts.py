@@ -15,7 +15,7 @@ from factorgraph.learning import Cells, Design, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import marginals
 from factorgraph.nodes.custom import scalar
-from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
+from factorgraph.nodes.custom.independent import Independent, OutputTerms, Slopes
 from factorgraph.variables import Ref
 
 #: A belief about a log rate or a logit is nearly Gaussian below this standard deviation.
@@ -134,10 +134,12 @@ class Poisson(_Counts):
     def __init__(self, out: Any, log_rate: Any) -> None:
         super().__init__(out=affine(out), log_rate=affine(log_rate))
 
-    def terms(self, out: Array, log_rate: Gaussian | Array) -> Terms:  # type: ignore[override]
+    def terms(self, out: Array, log_rate: Gaussian | Array) -> OutputTerms:  # type: ignore[override]
         """``out * log_rate - exp(log_rate) - log(out!)``."""
         count, sound, seen = self._terms(out)
-        return Terms(log_rate, Events(count), np.where(sound, -log_factorial(count), -np.inf), seen)
+        return OutputTerms(
+            log_rate, Events(count), np.where(sound, -log_factorial(count), -np.inf), seen
+        )
 
     def forward(self, log_rate: Gaussian | Array) -> Gaussian:
         """The counts' mean and covariance, and their regression on the log rate."""
@@ -195,14 +197,14 @@ class Binomial(_Counts):
 
     def terms(  # type: ignore[override]
         self, out: Array, logit: Gaussian | Array, trials: Array
-    ) -> Terms:
+    ) -> OutputTerms:
         """``out * log p + (trials - out) * log(1 - p) + log(trials choose out)``."""
         count, sound, seen = self._terms(out)
         failures, possible, _ = self._terms(trials - count)
         ways = log_factorial(count + failures) - log_factorial(count) - log_factorial(failures)
         sound = sound & possible
         seen = seen & ~(sound & (trials == 0))
-        return Terms(logit, Successes(count, failures), np.where(sound, ways, -np.inf), seen)
+        return OutputTerms(logit, Successes(count, failures), np.where(sound, ways, -np.inf), seen)
 
     def forward(self, logit: Gaussian | Array, trials: Array) -> Gaussian:
         """As for `Poisson`. Covariances between outputs are to second order in the logits'."""

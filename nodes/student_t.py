@@ -11,7 +11,7 @@ from factorgraph.learning import Cells, Design, Pinned, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import Ahead, GaussianSite, Reweighted, one_at_a_time
 from factorgraph.messages.votes import Misfits
-from factorgraph.nodes.custom.independent import Independent, Slopes, Terms
+from factorgraph.nodes.custom.independent import Independent, OutputTerms, Slopes
 
 #: The variance is ``dof / (dof - 2)`` squared scales. Where a Gaussian must stand for the noise,
 #: that divisor is taken to be at least this.
@@ -88,7 +88,7 @@ class StudentT(Independent):
             raise GraphError(f"the {port} must be positive, not {values.min():g}.")
         return values
 
-    def terms(self, out: Any, mean: Any, scale: Array, dof: Array) -> Terms:  # type: ignore[override]
+    def terms(self, out: Any, mean: Any, scale: Array, dof: Array) -> OutputTerms:  # type: ignore[override]
         """The log density of ``out - mean``."""
         from scipy.special import gammaln
 
@@ -101,7 +101,9 @@ class StudentT(Independent):
         # For many degrees of freedom the two logs cancel, and their series is better.
         ratio = gammaln(half + 0.5) - gammaln(half) - 0.5 * np.log(half)
         ratio = np.where(half > 1e3, (1 / (192 * half * half) - 1 / 8) / half, ratio)
-        return Terms(out - mean, noise, ratio - np.log(np.sqrt(2 * np.pi) * noise.scale), seen)
+        return OutputTerms(
+            out - mean, noise, ratio - np.log(np.sqrt(2 * np.pi) * noise.scale), seen
+        )
 
     def forward(self, mean: Gaussian | Array, scale: Array, dof: Array) -> Gaussian:
         """``mean + noise``, for a Gaussian noise of the same variance."""

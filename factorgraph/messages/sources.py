@@ -198,7 +198,7 @@ def _update(
     if ahead is not None:
         used = used | (seen & (abs(share) <= ALONE) & (ahead.precision * variance > FAINT))
         share = np.where(abs(share) <= ALONE, FAINT, share)
-        ahead = Ahead(*(np.where(used, x, 0.0) for x in ahead[:-1]), ahead.matching)
+        ahead = Ahead._make([*(np.where(used, x, 0.0) for x in ahead[:-1]), ahead.matching])
     share, pull = np.where(used, share, 1.0), site.precision * gap - site.slope
     wide = np.where(used, variance / share, 1e-200)
     log_mass, moved, left = match(

@@ -18,7 +18,7 @@ from factorgraph.nodes.custom import outliers, scalar
 from factorgraph.rules import Required
 
 
-class Terms(NamedTuple):
+class OutputTerms(NamedTuple):
     """A log density as the sum of ``likelihood.log(argument) + constant`` over what is `seen`."""
 
     argument: Any
@@ -39,7 +39,7 @@ class Slopes(NamedTuple):
 
     @classmethod
     def of(
-        cls, terms: Terms, z: Gaussian, more: scalar.Function = lambda *_: ()
+        cls, terms: OutputTerms, z: Gaussian, more: scalar.Function = lambda *_: ()
     ) -> tuple["Slopes", list[Array]]:
         """Return them for some terms, with the expectations of any `more` functions."""
         x, (mean, variance) = terms.argument, marginals(terms.argument)
@@ -75,7 +75,7 @@ class Independent(Factor):
     skips_gaps = True
     size: int
 
-    def terms(self, **ports: Any) -> Terms:
+    def terms(self, **ports: Any) -> OutputTerms:
         """Return the log density's terms, each (..., size)."""
         raise NotImplementedError
 
@@ -167,7 +167,7 @@ class Independent(Factor):
         """Return minus each term's second derivative, given the likelihood's `slopes`."""
         return weight
 
-    def _terms_by_output(self, members: int, ports: dict[str, Any]) -> Terms:
+    def _terms_by_output(self, members: int, ports: dict[str, Any]) -> OutputTerms:
         """Return the terms with an argument for each, those of a plate's `members` end to end."""
         terms = self.terms(**ports)
         if not isinstance(terms.argument, Gaussian):
@@ -186,7 +186,7 @@ class Independent(Factor):
         return Gaussian.of(np.zeros(self.size), {OWN: root})
 
 
-def _end_to_end(terms: Terms, members: int, size: int) -> Terms:
+def _end_to_end(terms: OutputTerms, members: int, size: int) -> OutputTerms:
     """Turn a first axis of a plate's members into more components."""
     argument = terms.argument
     rank = max(np.ndim(x) for x in (argument.mean, terms.seen, *tree.leaves(terms.likelihood)))
@@ -197,6 +197,6 @@ def _end_to_end(terms: Terms, members: int, size: int) -> Terms:
         return x.reshape(*x.shape[:-2], -1)
 
     roots = {source: joined(root, 1) for source, root in argument.roots.items()}
-    return Terms(
+    return OutputTerms(
         Gaussian.of(joined(argument.mean), roots, argument.flat), *tree.apply(joined, terms[1:])
     )

@@ -187,7 +187,7 @@ def _place(stepper: Stepper[ChainStep], checkpoint: Checkpoint, data: RecentData
     value = functools.partial(_value, stepper, data, t)
     message = widened(checkpoint, frontier, len(chain.grounding.batch), value)
     into = read(edge, t)
-    if into.votes and np.shape(message.votes) != np.shape(into.votes):  # other factors vote now
+    if into.votes and tree.spec_of(message.votes) != tree.spec_of(into.votes):  # other voters
         message = message._replace(votes=tree.apply(np.zeros_like, into.votes))
     tree.apply(np.copyto, into, message)
     read(chain.total, t)[...] = checkpoint.log_evidence

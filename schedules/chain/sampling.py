@@ -97,20 +97,13 @@ def _with_whole_counts(
     if rest.runner is None or start == many.axes.sizes[TIME]:
         return values
     known = {}
-    for name in template.variables.keys() - inputs.keys():
-        variable, own = template.variables[name], many.observed.get(name)
-        if name in values or own is not None:
-            array = (
-                values[name]
-                if name in values
-                else np.expand_dims(
-                    many.values[name], [i for i, d in enumerate(many.batch) if d not in own.batch]
-                )
-            )
-            known[name] = array = np.array(array)
-            if name in timed:
-                later = np.moveaxis(array, axis(name, many.batch), 0)[start:]
-                later[...] = np.nan if variable.kind == "real" else MISSING
+    for name in {*values, *many.values} - inputs.keys():
+        own = many.batch if name in values else many.observed[name].batch
+        absent = [i for i, dim in enumerate(many.batch) if dim not in own]
+        known[name] = array = np.expand_dims({**many.values, **values}[name], absent).copy()
+        if name in timed:
+            later = np.moveaxis(array, axis(name, many.batch), 0)[start:]
+            later[...] = np.nan if array.dtype == float else MISSING
     drawn = rest.draw(many, rng, known)
     return {name: drawn[name] for name in values}
 
@@ -181,10 +174,9 @@ class Ancestral:
         edges = {name: self._port_inputs.data(slot).edge for name, slot in self._slots.items()}
         given = self._port_inputs.load(problem, without=edges.values())
         workspace = self.runner.workspace({self._grounding.along: 1, **problem.axes.sizes}, given)
-        for name, edge in edges.items() if known is not None else ():
-            workspace[edge][...] = known.get(
-                name, np.nan if workspace[edge].dtype == float else MISSING
-            )
+        for name, edge in edges.items() if self._partly else ():
+            blank = np.nan if workspace[edge].dtype == float else MISSING
+            workspace[edge][...] = (known or {}).get(name, blank)
         for edge in self._noise.values():
             rng.standard_normal(out=workspace[edge])
         self.runner.run(workspace, problem.compiled)

@@ -118,8 +118,8 @@ class StandInEquations(Tangents):
             own = Ahead(*(x[:, some].reshape(-1, self.height) for x in cavities))
             found = self.group.factor.rules.stand_in(own, **self._ports(evidence, some)[1])
             parts.append([x.reshape(batch, -1, self.height) for x in found])
-        found = (np.concatenate(x, 1) for x in zip(*parts, strict=True))
-        return StandIns._make([*found, cavities.at, cavities.spread])
+        whole = (np.concatenate(x, 1) for x in zip(*parts, strict=True))
+        return StandIns._make([*whole, cavities.at, cavities.spread])
 
     def _ports(self, evidence: Evidence, instances: slice) -> tuple[list[Any], dict[str, Any]]:
         values, numbers = self._inputs(evidence._replace(point=evidence.readings), instances)
@@ -251,7 +251,7 @@ class Propagation(Binding):
         matched = status.matched + ((status.matched > 0) | weighed | (not heavy))
         slow = (matched > 3) & (change > 0.9 * status.change)
         rate = np.where(slow, np.maximum(0.7 * status.rate, 0.2), status.rate)
-        new = [Status(status.iterations + 1, matched, change / status.rate, rate)]
+        new: list[Any] = [Status(status.iterations + 1, matched, change / status.rate, rate)]
         for x, (mean, spread), own in zip(trees.groups, moments, old, strict=True):
             others = 1 / spread - 1 / own.variance
             others = np.where(others * spread > ALONE, others, 0.0)

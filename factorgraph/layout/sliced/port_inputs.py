@@ -119,8 +119,8 @@ class PortInputs:
         if atom.variable.kind == "discrete":
             return self.states(options[0].slot, modes)
         padded = functools.partial(_padded, len(modes))
-        if instance.factor.counts and atom is instance.factor.defines:  # it skips its own gaps
-            beliefs = {} if atom.variable.name in self.grounding.observed else beliefs
+        if instance.factor.counts and atom.variable.name in self.grounding.observed:
+            beliefs = {} if atom is instance.factor.defines else beliefs  # it skips its own gaps
         values = [beliefs.get(slot) or Derived(padded, self.data(slot)) for slot, _ in options]
         if not options[0].conditions:
             return values[0]

@@ -102,6 +102,8 @@ STORED = {
     "DynamicProgramming": "schedules.planning.backward:DynamicProgramming",
     "Controller": "schedules.control.controller:Controller",
     "Guess": "schedules.planning.attempts:Guess",
+    "DualControl": "schedules.planning.beliefs:DualControl",
+    "PointBased": "schedules.planning.beliefs:PointBased",
     "Iterated": "schedules.planning.iterated:Iterated",
     "PathIntegral": "schedules.control.paths:PathIntegral",
     "Leg": "schedules.planning.policy:Leg",

@@ -24,6 +24,8 @@ from factorgraph.schedules.planning.process import Branches, Process
 ROUNDS = ((96, 2e4), (96, 3e5), (256, 3e6), (512, 0))
 #: About how many numbers one bound, or one backup's scores, may work through.
 WORK = 3e8
+#: Up to this many states, the beliefs include certainty about each.
+MOST_CORNERS = 128
 #: Beliefs are sampled this many steps ahead.
 DEPTH = 40
 #: Real readings are sorted into this many cells.
@@ -71,12 +73,17 @@ def solve(
 ) -> Solution:
     """Add beliefs until the bounds at `start` are within `tol`; with None, take one round."""
     rng, (actions, readings, states, _) = np.random.default_rng(0), steps[0].moves.shape
-    points, alphas, lower = np.vstack([start, np.eye(states)[: ROUNDS[-1][0]]]), None, -math.inf
+    points, alphas, lower = (
+        np.vstack([start, np.eye(states if states <= MOST_CORNERS else 0, states)]),
+        None,
+        -math.inf,
+    )
     first, best, upper, stalled = steps[-1], None, math.inf, False
     later = [*steps[:-1], first._replace(steps=first.steps - 1)]
     for i, (count, entries) in enumerate(ROUNDS):
         # More beliefs are no use if the last ones gained little; the gap is then the bound's.
-        if i and (stalled or (len(points) + count) ** 2 * actions * readings > WORK / 10):
+        work = (len(points) + count) * actions * readings * (10 * (len(points) + count) + states**2)
+        if i and (stalled or work > WORK):
             count = 0
         if count:
             points = _more(points, count, steps, discount, alphas, rng)
@@ -221,7 +228,7 @@ def _sawtooth(
     """
     actions, readings, states, _ = steps[0].moves.shape
     size, kinds = len(points) * actions * readings, len({id(each.moves) for each in steps})
-    if kinds * size * points.size > WORK or states > ROUNDS[-1][0]:
+    if kinds * size * points.size > WORK or states > MOST_CORNERS:
         return -math.inf
     corners, value, last = slice(1, states + 1), np.zeros(len(points)), None
     guess = (points @ alphas.T).min(-1)

@@ -203,6 +203,7 @@ class Overview:
             else:
                 self._lines(f"{name}, path", array, TIME, variable=name)
         names = ["gain", "offset", "value"] if hasattr(plan, "law") else []
+        names = [] if plan.task.endless else names  # they have no time to run along
         if names and abs(plan.law.step).max(initial=0) < 1e-12 * abs(plan.law.gain).max(initial=0):
             names.remove("offset")  # it is round-off
         for name in names:
@@ -215,7 +216,9 @@ class Overview:
             for name, own in (
                 choice.items() if hasattr(choice, "data_vars") else [(choice.name, choice)]
             ):
-                first = own.isel({TIME: 0}, drop=True).to_dataset(name=f"best {name}")
+                first = own.isel({TIME: 0}, drop=True, missing_dims="ignore").to_dataset(
+                    name=f"best {name}"
+                )
                 self.cards.append(
                     {"title": "First decision", "tables": self._records.tables(parts_of(first))}
                 )

@@ -18,7 +18,7 @@ from factorgraph.nodes.custom.independent import Independent, OutputTerms, Slope
 LEAST_EXCESS = 0.1
 
 
-class Misses(NamedTuple):
+class HeavyTails(NamedTuple):
     """The likelihood of a residual x: ``(1 + (x / scale) ** 2 / dof) ** (-(dof + 1) / 2)``."""
 
     scale: Array
@@ -137,7 +137,7 @@ class StudentT(Independent):
     def statistics(self, regressors: Gaussian, **ports: Any) -> TailSums:
         """What the derivatives of the log density need, under the belief with its heavy tails."""
 
-        def more(noise: Misses, x: Array) -> tuple[Array, Array]:
+        def more(noise: HeavyTails, x: Array) -> tuple[Array, Array]:
             return -noise.slopes(x)[0] * x, -2 * noise.log(x) / (noise.dof + 1)
 
         slopes, (squares, tails) = Slopes.of(terms := self.terms(**ports), regressors, more)
@@ -149,7 +149,7 @@ class StudentT(Independent):
         from scipy.special import polygamma, psi
 
         (slopes, count, squares, tails, hidden), ports = total, self.ports
-        noise = self._misses(*(cells.value(ports[name]) for name in Misses._fields))
+        noise = self._misses(*(cells.value(ports[name]) for name in HeavyTails._fields))
         scale, dof, some = *noise, np.maximum(count, 1e-300)
         by_scale = (squares - count) / scale, count * (1 + np.sqrt(squares / some)) / scale**2
         slope = (count * (psi((dof + 1) / 2) - psi(dof / 2)) - tails + (squares - count) / dof) / 2
@@ -159,8 +159,8 @@ class StudentT(Independent):
         by_dof = slope, np.maximum(count * information, 2 * abs(slope) / dof)
         design = Design(ports["out"], cells, self.size, minus=ports["mean"])
         found = slopes.newton(design, slopes.curvature)
-        entries = self._misses(*(cells.entries(ports[name]) for name in Misses._fields))
-        for name, at, parts in zip(Misses._fields, entries, (by_scale, by_dof), strict=True):
+        entries = self._misses(*(cells.entries(ports[name]) for name in HeavyTails._fields))
+        for name, at, parts in zip(HeavyTails._fields, entries, (by_scale, by_dof), strict=True):
             # Many readings share in each jump of a state, so two moments say little of its tails.
             if ports[name].parameters and hidden.any():
                 found.append(Pinned(at))
@@ -169,13 +169,13 @@ class StudentT(Independent):
                 found.append(Quadratic(at, gradient, np.ones((1, 1)), curvature, count.sum()))
         return found
 
-    def _curvature(self, likelihood: Misses, slope: Array, weight: Array) -> Array:
+    def _curvature(self, likelihood: HeavyTails, slope: Array, weight: Array) -> Array:
         return weight - 2 * slope * slope / (likelihood.dof + 1)
 
-    def _misses(self, scale: Array, dof: Array) -> Misses:
+    def _misses(self, scale: Array, dof: Array) -> HeavyTails:
         """Return the scale and the degrees of freedom, each with an axis of components."""
         given = {"scale": scale, "dof": dof}
-        return Misses(*(x if self.ports[k].shape else x[..., None] for k, x in given.items()))
+        return HeavyTails(*(x if self.ports[k].shape else x[..., None] for k, x in given.items()))
 
     def _variance(self, scale: Array, dof: Array) -> Array:
         scale, dof = self._misses(scale, dof)

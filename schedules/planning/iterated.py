@@ -66,7 +66,7 @@ class Iterated(Planner):
         Zero takes every pass that gains, with no `ConvergenceWarning`.
     """
 
-    iterations: int = 200
+    iterations: int = 500
     restarts: int | None = None
     spread: Any = None
     tol: float = 1e-10

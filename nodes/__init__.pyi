@@ -12,6 +12,7 @@ from .bayesian.weights import PointWeights as PointWeights
 from .categorical import Categorical as Categorical
 from .constraint import Constraint as Constraint
 from .cost import Cost as Cost
+from .cost import CostLikelihood as CostLikelihood
 from .counts import Binomial as Binomial
 from .counts import Poisson as Poisson
 from .custom.checking import check as check

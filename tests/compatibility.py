@@ -284,6 +284,10 @@ NODES = {
         lambda y, x, s: stats.t.pdf(y, 4, x),
         READINGS,
     ),
+    "CostLikelihood": Chain(
+        lambda g, y, x, s: nodes.CostLikelihood(x - 1.0, weight=2.0),
+        lambda y, x, s: stats.norm.pdf(np.sqrt(2) * (x - 1)),
+    ),
     "Node": Chain(
         lambda g, y, x, s: Laplace(y, x), lambda y, x, s: stats.laplace.pdf(y, x), READINGS
     ),

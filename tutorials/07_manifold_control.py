@@ -12,7 +12,7 @@ import factorgraph as fg
 from factorgraph import models, schedules
 from factorgraph.models.manifold import pictures
 from factorgraph.models.plants import ChaoticMap
-from factorgraph.nodes import Categorical, Cost, Normal, SoftmaxGate
+from factorgraph.nodes import Categorical, Cost, CostLikelihood, Normal, SoftmaxGate
 
 plant = ChaoticMap(seed=3)
 episodes = [(y, u) for y, u, _ in plant.record(600)]  # it escapes often, and is restarted
@@ -78,24 +78,48 @@ assert rms(path[121:]) < 0.45 < rms(path[:100])
 pictures.control(path, start=100)
 
 # %% [markdown]
-# `models.PathIntegralController` assembles the same graph and costs, and does as well.
-
-# %%
-pilot = models.PathIntegralController(model, goal=0.0, output_cost=40.0, input_cost=1.0, horizon=3)
-assert abs(rms(ChaoticMap(seed=4).trial(pilot)[121:]) - rms(path[121:])) < 0.02
-
-# %% [markdown]
-# ## The paper's path posterior
+# ## Control as inference
 #
-# The paper takes the input from the posterior over paths, weighted by `exp(-cost)`. That is another
-# schedule on the same graph. From a state to one side of the goal, both push back.
+# The paper takes the input from the posterior over paths, weighted by `exp(-cost)`. That is an
+# ordinary graph. The path leaves from a known state, the input is a hidden variable whose prior is
+# its own cost, and each `CostLikelihood` is evidence that the outputs are near the goal. The
+# noise is turned down, so that the posterior does not count on luck.
 
 # %%
 reading = plant.output(np.array([0.3, 0.15]))
-posterior = schedules.PathIntegral(noise=0.01, weights="prior")
-first = [
-    fg.Controller(g, push, 4, measured="y", schedule=schedule, compiled=False).act(reading)
-    for schedule in (None, posterior)
-]
-print(first)
-assert np.max(first) < -0.3
+here = model.states([reading], [[0.0]])[0]
+
+paths = fg.Graph()
+s, x = paths.discrete("s", modes, over="time"), paths.real("x", 2, over="time")
+push = paths.real("u", 1, over="time")
+drift = fg.select(learned["A"], s) @ x.prev + fg.select(learned["b"], s)
+paths.add(
+    Categorical(s.first, np.full(modes, 1 / modes)),
+    Normal(x.first, here, cov=0.0),
+    Normal(push, 0.0, cov=1.0),
+    SoftmaxGate(s, x.prev, learned["gate"], learned["gate_bias"], points=4),
+    Normal(x, drift + learned["B"] @ push.prev, cov=0.01 * learned["Q"]),
+    CostLikelihood(learned["C"] @ x + learned["d"], weight=40.0),
+)
+paths.draw()
+
+# %% [markdown]
+# The backward messages of `ForwardBackward` carry the costs to the first input.
+
+# %%
+post = fg.infer(paths, {}, schedules.ForwardBackward(), sizes={"time": 4})
+print(np.asarray(post["u"])[:3, 0].round(2))
+
+# %% [markdown]
+# `models.PathIntegralController` runs these messages after each measurement. It makes one more
+# repair: it averages the input over the next mode by that mode's prior, since no input picks it.
+
+# %%
+pilot = models.PathIntegralController(model, goal=0.0, output_cost=40.0, input_cost=1.0, horizon=3)
+first = pilot.act(reading)
+print(pilot.schedule, first.round(2))
+assert first < -0.3
+assert abs(np.asarray(post["u"])[0] - first) < 0.2
+
+pilot = models.PathIntegralController(model, goal=0.0, output_cost=40.0, input_cost=1.0, horizon=3)
+assert abs(rms(ChaoticMap(seed=4).trial(pilot)[121:]) - rms(path[121:])) < 0.02

@@ -112,6 +112,7 @@ def every_node():
         nodes.Constraint(x, upper=[1.0, np.inf], probability=0.9),
         nodes.Constraint([u], function=sum, lower=fg.select([0.0, -np.inf], s)),
         nodes.Cost([s], [0.0, 1.0]),
+        nodes.CostLikelihood(x - [1, 2], weight=[1.0, 0.0]),
         nodes.Cost([u], function=sum),
         nodes.Dirichlet(r[0], [1.0, 2.0]),
         nodes.PointWeights(r[1]),

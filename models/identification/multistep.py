@@ -127,7 +127,7 @@ class Runs(NamedTuple):
         return (self.y - model.run(self.start, self.v, *limits) @ model.sensor.T)[1:]
 
 
-class Misses:
+class RunErrors:
     """A model's `errors` on some runs, and the `loss` that a refinement lowers.
 
     That is the mean log of the outputs' mean square errors. Paths with sampled modes scatter about
@@ -205,7 +205,7 @@ class Misses:
 
 
 def refined(model: LocalModels, runs: Runs, limits: np.ndarray, feedthrough: bool) -> LocalModels:
-    """Return a model of lower `Misses`, whose outputs read the inputs only with `feedthrough`."""
+    """Return a model of lower `RunErrors`, whose outputs read inputs only with `feedthrough`."""
     reach, free = _reach(model, runs.start, len(runs.y) - 1), np.ones(model.sensor.shape, bool)
     free[:, runs.start.shape[1] : -1] = feedthrough
 
@@ -215,7 +215,7 @@ def refined(model: LocalModels, runs: Runs, limits: np.ndarray, feedthrough: boo
     ridge = scipy.linalg.block_diag(*(np.kron(gaps, x) for x in parts), np.zeros((shared, shared)))
 
     def judged(trial: LocalModels) -> tuple[float, Callable[[], Equations]]:
-        misses = Misses(trial, runs, limits, reach, ridge)
+        misses = RunErrors(trial, runs, limits, reach, ridge)
         return misses.loss, misses.equations
 
     free = np.append(np.ones(model.lines.size + model.gate.size, bool), free)
@@ -223,7 +223,7 @@ def refined(model: LocalModels, runs: Runs, limits: np.ndarray, feedthrough: boo
 
 
 def _reach(model: LocalModels, start: np.ndarray, horizon: int) -> np.ndarray:
-    """Return `Misses.reach` under the average of the modes, with any growth taken out."""
+    """Return `RunErrors.reach` under the average of the modes, with any growth taken out."""
     n = start.shape[1]
     A = np.tensordot(model.chances(start).mean(0), model.lines[..., :n], 1)
     A, seen = A / max(abs(np.linalg.eigvals(A)).max(), 1.0), [model.sensor[:, :n]]

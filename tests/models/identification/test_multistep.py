@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from factorgraph.models.identification import selection
 from factorgraph.models.identification.episodes import Episodes
-from factorgraph.models.identification.multistep import LocalModels, Misses, Runs
+from factorgraph.models.identification.multistep import LocalModels, RunErrors, Runs
 
 
 @settings(max_examples=8, deadline=None, derandomize=True)
@@ -20,8 +20,10 @@ def test_the_normal_equations_hold_the_slope_of_the_loss(seed, modes, n, m):
     ridge, limits = 0.1 * np.eye(len(model.entries)), np.outer([-1.5, 1.5], np.ones(n))
     options = runs, limits, np.stack([np.eye(n), 3 * np.eye(n)]), ridge
     step = 1e-6 * rng.normal(size=len(ridge))
-    up, down = (Misses(model.moved(x), *options).loss for x in (step, -step))
-    assert down - up == pytest.approx(4 * Misses(model, *options).equations()[1] @ step, rel=1e-3)
+    up, down = (RunErrors(model.moved(x), *options).loss for x in (step, -step))
+    assert down - up == pytest.approx(
+        4 * RunErrors(model, *options).equations()[1] @ step, rel=1e-3
+    )
 
 
 def test_no_run_crosses_the_end_of_an_episode_or_a_missing_input():

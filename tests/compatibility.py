@@ -323,6 +323,7 @@ SCHEDULES = {
     "ExpectationPropagation": schedules.ExpectationPropagation(tol=1e-9, damping=0.0),
     "Particles": schedules.Particles(4000, seed=0),
     "GaussNewton": schedules.GaussNewton(),
+    "JointPropagation": schedules.JointPropagation(),
     "Variational": schedules.Variational(),
     "Online": schedules.Online(),
     "Hypotheses": schedules.Hypotheses(),
@@ -457,6 +458,8 @@ def hardest(schedule):
         return NODES["Normal"]
     if isinstance(schedule, schedules.GaussNewton):
         return TOLD
+    if isinstance(schedule, schedules.JointPropagation):
+        return NODES["Poisson"]
     return NODES["Sticky, Regression" if schedule.bayesian else "Normal with select"]
 
 

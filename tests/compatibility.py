@@ -244,6 +244,7 @@ NODES = {
     "SDE": diffusing(lambda z: [-z.prev]),
     "SDE with a function": diffusing(lambda z: [np.negative, z.prev]),
     "Table": Chain(lambda g, y, x, s: nodes.Table([s], [1, 3]), lambda y, x, s: 1 + 2 * s),
+    "Constraint": Chain(lambda g, y, x, s: nodes.Constraint(x, upper=2.0), lambda y, x, s: 1.0),
     "Parity": Chain(parity, lambda y, x, s: 0.25 + 0.5 * s),
     "Nonlinear": Chain(
         lambda g, y, x, s: nodes.Nonlinear(y, bend, x, cov=1.0),

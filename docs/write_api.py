@@ -62,9 +62,7 @@ def members(of: type) -> list[str]:
     """Return a table of a class's own public methods and properties."""
     rows = []
     for name, member in vars(of).items():
-        if name.startswith("_") or any(
-            hasattr(base, name) for base in (fg.Factor, schedules.Schedule)
-        ):
+        if name.startswith("_"):
             continue
         if isinstance(member, property | functools.cached_property) or inspect.isfunction(member):
             call = signature(name, member) if inspect.isfunction(member) else name

@@ -100,7 +100,7 @@ class Exact(Schedule):
         return _EXACT_CHAIN.recurrence()
 
 
-_EXACT_CHAIN = ForwardBackward(KeepAll())
+_CHAIN, _EXACT_CHAIN = ForwardBackward(), ForwardBackward(KeepAll())
 
 
 def for_marginals(problem: Problem, schedule: Schedule | None = None) -> Schedule:
@@ -123,7 +123,7 @@ def for_marginals(problem: Problem, schedule: Schedule | None = None) -> Schedul
     if TIME in problem.template.dims:
         outline = _Outline.of(problem)
         if outline.mixed or not outline.wide:
-            return ForwardBackward()
+            return _CHAIN
     return Exact()
 
 

@@ -53,6 +53,8 @@ class Factor(Flags):
     _entry_dim = ""
     #: The port that holds the covariance of the Gaussian noise that `forward` adds, if any.
     cov_port: str | None = None
+    #: The port that holds the probability of each state of a discrete child, if any.
+    probs_port: str | None = None
     #: Whether it is a constraint of plans: `tangent` gives `size` entries, which must lie between
     #: its ports ``lower`` and ``upper``, with any `probability`.
     bounding: bool = False

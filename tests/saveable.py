@@ -131,7 +131,9 @@ KINDS = {
     ),
     "policy": (
         lambda: fg.plan(bent(), "u", 3, {"x": [0.5]}, limits=0.2, compiled=False),
-        lambda policy: np.r_[np.ravel(policy.gain), np.ravel(policy.path["x"]), policy.cost],
+        lambda policy: np.r_[
+            np.ravel(policy.gain), np.ravel(policy.path["x"]), policy.nominal_cost
+        ],
     ),
     "trace": (
         lambda: fg.start(walk(), {"y": READINGS}).trace(limit=6),

@@ -173,7 +173,7 @@ ROWS = [
     ),
     Row(
         "plan, 1000 states, 4 actions, horizon 50",
-        None,
+        1.5,
         functools.partial(value_iteration, 1000, 4, 50),
     ),
     # The yardstick knows the true plant and has no modes. The aim is a 1 kHz loop, not to beat it.

@@ -204,7 +204,7 @@ class Policy:
         state = ", ".join(map(str, (*stage.modes, *stage.reals))) or "no state"
         return (
             f"Policy ({quality}) for {', '.join(stage.decided)} over "
-            f"{'endless' if self.task.endless else self.task.horizon} steps, given {state}"
+            f"{np.inf if self.task.endless else self.task.horizon} steps, given {state}"
         )
 
     @property

@@ -121,7 +121,7 @@ def predict(factor: Factor, source: Hashable, noisy: bool, ports: Mapping[str, A
 
 def chance(factor: Factor, ports: Mapping[str, Any]) -> ModeProbabilities:
     """Return a discrete factor's probabilities where its real ports are at their means."""
-    if (port := getattr(factor, "probs_port", None)) and not factor.runs_users_code:
+    if (port := factor.probs_port) and not factor.runs_users_code:
         return ModeProbabilities(linalg.pick(ports[port], ports[factor.child or ""], -1))
     at, reals = _at_means(factor, ports)
     probs = np.exp(factor.rule("log_density", needed="to plan through")[1](**at))

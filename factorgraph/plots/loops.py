@@ -88,7 +88,8 @@ def _reals(panel: Any, run: "xr.Dataset", name: str, limits: Any) -> None:
         if np.isfinite(level):
             panel.axhline(level, color="0.3", ls="--", lw=0.8)
     if values.shape[1] > 1:
-        panel.legend(fontsize="small", ncols=min(values.shape[1], 5))
+        longest = max(map(len, panel.get_legend_handles_labels()[1]), default=0)
+        panel.legend(fontsize="small", ncols=max(1, min(values.shape[1], 80 // (longest + 8))))
 
 
 def _modes(panel: Any, truth: Any, probs: Any) -> None:

@@ -22,6 +22,7 @@ from factorgraph.graph import Graph
 from factorgraph.layout.wrapper import Wrapper
 from factorgraph.messages.discrete import draw_by_normal
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian
+from factorgraph.schedules.planning.probing import allowed
 from factorgraph.schedules.planning.process import Process
 from factorgraph.schedules.planning.rules import Decision
 from factorgraph.schedules.planning.task import Task
@@ -127,14 +128,16 @@ class BelievedGraph:
             best = spread.reshape(-1, len(pushed)).argmin(0)
             sizes = np.nan_to_num(_reciprocal(least[best, np.arange(len(pushed))]) ** 0.5)
             for (name, i), size in zip(_components(inputs, self._variables), sizes, strict=False):
-                if name in places and not stage.constraints:
+                if name in places:
                     at = places[name].start + i
                     wanted[at] = max(wanted[at], size)
         if not wanted.any():
             return decision
         wanted = np.minimum(wanted, _affordable(task)) * rng.choice([-1.0, 1.0], stage.m)
-        inputs = decision.inputs + np.where(abs(decision.inputs) < abs(wanted), wanted, 0.0)
-        return decision._replace(inputs=np.clip(inputs, *task.limits) if task.limits else inputs)
+        shares = np.outer(0.5 ** np.arange(12), [1.0, -1.0]).reshape(-1, 1)
+        tries = decision.inputs + shares * np.where(abs(decision.inputs) < abs(wanted), wanted, 0.0)
+        tries = np.clip(tries, *task.limits) if task.limits else tries
+        return decision._replace(inputs=next(iter(tries[allowed(task, tries)]), decision.inputs))
 
     def _standing_in(self, factor: Factor, port: str) -> list[Factor]:
         parameter: Ref = factor.ports[port]

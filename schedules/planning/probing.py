@@ -10,7 +10,7 @@ from factorgraph.engine import linalg
 from factorgraph.messages.gaussian import gaussian
 from factorgraph.schedules.planning.closed_loop import ClosedLoop
 from factorgraph.schedules.planning.process import Process
-from factorgraph.schedules.planning.rules import Decision, Situation
+from factorgraph.schedules.planning.rules import Decision
 from factorgraph.schedules.planning.sensors import Sensors
 from factorgraph.schedules.planning.task import Task
 from factorgraph.variables import TIME
@@ -65,7 +65,7 @@ class Prober:
         ways = np.unique([sizes, -sizes, sizes * worst, -sizes * worst], axis=0)
         tries = decision.inputs + (SIZES[:, None, None] * ways).reshape(-1, len(sizes))
         tries = np.clip(tries, *task.limits) if task.limits else tries
-        tries = np.vstack([decision.inputs, tries[_allowed(task, loop.process, belief, tries)]])
+        tries = np.vstack([decision.inputs, tries[allowed(task, tries)]])
         return decision._replace(inputs=tries[_cheapest(loop, task, tries, slight)])
 
     def _products(self, task: Task) -> np.ndarray:
@@ -104,15 +104,17 @@ def _cheapest(loop: ClosedLoop, task: Task, tries: np.ndarray, slight: float) ->
     return int(sure.argmax()) if sure.max() > slight else 0
 
 
-def _allowed(task: Task, process: Process, belief: Situation, tries: np.ndarray) -> np.ndarray:
-    """Return which first inputs keep the constraints, all of which are on the inputs."""
-    stage, state = process.stage, np.vecmat(belief.probs, belief.mean)
+def allowed(task: Task, tries: np.ndarray) -> np.ndarray:
+    """Return which first inputs keep those constraints that are on the inputs alone."""
+    assert task.start is not None
+    stage, (probs, mean, _), found = task.stage, task.start.belief, np.ones(len(tries), bool)
+    state = np.tensordot(probs, mean, probs.ndim)[None]
     values = {slot: state[:, at] for slot, at in stage.state_parts.items()}
     values |= {slot: tries[:, at] for slot, at in stage.input_parts.items()}
-    found, process = np.ones(len(tries), bool), Process(task, Sensors.of(task))
     for each, active in zip(stage.constraints, task.multipliers(stage.constraints)[0], strict=True):
-        ports = process.ports(each, 0, values, 1)
-        lower, upper = (ports.pop(side).reshape(1, -1) for side in ("lower", "upper"))
-        quantity = gaussian(each.instance.factor.rules.tangent(**ports)).mean
-        found &= ((lower <= quantity) & (quantity <= upper)).all(-1) | (active == 0)
+        if active and all(slot in values and slot.name in stage.decided for slot in each.slots):
+            ports = Process(task).ports(each, 0, values, 1)
+            lower, upper = (ports.pop(side).reshape(1, -1) for side in ("lower", "upper"))
+            quantity = gaussian(each.instance.factor.rules.tangent(**ports)).mean
+            found &= ((lower <= quantity) & (quantity <= upper)).all(-1)
     return found

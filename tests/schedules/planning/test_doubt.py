@@ -181,6 +181,12 @@ def test_a_controller_that_knows_nothing_learns_an_unstable_plant(tmp_path):
     assert fg.load(tmp_path / "pilot.nc").act(0.5) == copy.copy(pilot).act(0.5) == pilot.act(0.5)
 
 
+def test_excitation_keeps_the_inputs_constraints():
+    g = learner(0.0, 0.01)
+    pilot = fg.Controller(g.add(Constraint(g["u"], lower=0.0, upper=0.03)), "u", 2, **PLAIN)
+    assert 0.01 < pilot.act(1.0) <= 0.03
+
+
 def test_a_controller_learns_where_actions_lead():
     g = fg.Graph()
     s, a, rows = g.discrete("s", 2, "time"), g.discrete("a", 2, "time"), g.random("rows", "action")

@@ -51,14 +51,6 @@ class Factor(Flags):
 
     #: Once in a graph: the dimension that plain index arrays run along.
     _entry_dim = ""
-    #: The port that holds the covariance of the Gaussian noise that `forward` adds, if any.
-    cov_port: str | None = None
-    #: The port that holds the probability of each state of a discrete child, if any.
-    probs_port: str | None = None
-    #: Whether it is a constraint of plans: `tangent` gives `size` entries, which must lie between
-    #: its ports ``lower`` and ``upper``, with any `probability`.
-    bounding: bool = False
-    probability: float | None = None
     #: Once in a graph: the user's functions that its coefficients are computed by.
     functions: tuple[Callable[..., Any], ...] = ()
     #: In a `Template`: what holds the user's code still, and this factor's place among its roots.

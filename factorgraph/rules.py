@@ -217,6 +217,14 @@ class Flags:
     continuous: bool = False
     #: The affine port that the child equals, up to noise. Terms may move from one to the other.
     mean_port: str | None = None
+    #: The port that holds the covariance of the Gaussian noise that `forward` adds, if any.
+    cov_port: str | None = None
+    #: The port that holds the probability of each state of a discrete child, if any.
+    probs_port: str | None = None
+    #: Whether it is a constraint of plans: `tangent` gives `size` entries, which must lie between
+    #: its ports ``lower`` and ``upper``, with any `probability`.
+    bounding: bool = False
+    probability: float | None = None
     #: Where the child has angles: an array of the period of each component, or zero.
     periods: Any = None
     #: For a hard constraint: the affine port that must be positive.

@@ -464,6 +464,61 @@ def hardest(schedule):
     return NODES["Sticky, Regression" if schedule.bayesian else "Normal with select"]
 
 
+def guessing():
+    """A coin is seen through a sensor, and a wrong call costs 1: call what the sensor says."""
+    g = fg.Graph()
+    s, y, u = (g.discrete(name, 2, over="time") for name in "syu")
+    g.add(
+        nodes.Categorical(s.first, [0.5, 0.5]),
+        nodes.Categorical(s, fg.select(np.eye(2), s.prev)),
+        nodes.Categorical(y, fg.select([[0.8, 0.2], [0.2, 0.8]], s)),
+        nodes.Cost([s, u], 1 - np.eye(2)),
+    )
+    return g, 1, lambda action: action == 1
+
+
+def unknown_wiring():
+    """Only a push shows which way the actuator is wired."""
+    g = fg.Graph()
+    s, u = g.discrete("s", 2), g.input("u", 1, over="time")
+    x, y = g.real("x", 1, over="time"), g.real("y", 1, over="time")
+    g.add(
+        nodes.Categorical(s, [0.5, 0.5]),
+        nodes.Normal(x.first, 5.0, cov=0.01),
+        nodes.Normal(x, x.prev + fg.select([1.0, -1.0], s) * u.prev, cov=1e-4),
+        nodes.Normal(y, x, cov=0.01),
+        nodes.Cost(x),
+        nodes.Cost(u, weight=0.1),
+    )
+    return g, 5.0, lambda action: 0.05 < abs(action).item() < 5
+
+
+def under_doubt(case, call):
+    (g, reading, right), schedule = case[0](), case[1]
+    assert right(call(g, reading, schedule))
+    return "yes"
+
+
+def _after(g, reading):
+    return fg.infer(g, {"y": [reading], "u": [0]}, compiled=False)
+
+
+def _saved(policy):
+    with tempfile.TemporaryDirectory() as folder:
+        fg.save(policy, Path(folder) / "policy.nc")
+        return fg.load(Path(folder) / "policy.nc")
+
+
+BELIEF_PLANNERS = {
+    "PointBased": (guessing, schedules.PointBased()),
+    "DualControl": (unknown_wiring, schedules.DualControl()),
+}
+PLANNING_CALLS = {
+    "plan": lambda g, y, how: fg.plan(g, "u", 4, _after(g, y), how, compiled=False).action,
+    "start_plan": lambda g, y, how: fg.start_plan(g, "u", 4, _after(g, y), how).finish().action,
+    "save": lambda g, y, how: _saved(fg.plan(g, "u", 4, _after(g, y), how, compiled=False)).action,
+    "Controller": lambda g, y, how: fg.Controller(g, "u", 4, schedule=how, compiled=False).act(y),
+}
 DRIVERS = {
     "Dask batch": batch,
     "stream": stream,
@@ -488,6 +543,10 @@ TABLES = {
     "Schedules in each call": (
         SCHEDULES | {"Particles(smooth=True)": schedules.Particles(2000, seed=0, smooth=True)},
         {name: lambda how, call=call: call(hardest(how), how) for name, call in DRIVERS.items()},
+    ),
+    "Planners over beliefs": (
+        BELIEF_PLANNERS,
+        {name: functools.partial(under_doubt, call=call) for name, call in PLANNING_CALLS.items()},
     ),
 }
 

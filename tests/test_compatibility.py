@@ -1,7 +1,7 @@
 """Each node, schedule and driver agrees with an oracle or is refused, as the manual says."""
 
 import pytest
-from compatibility import NODES, PAGE, PLANNERS, SCHEDULES, TABLES, row, section
+from compatibility import BELIEF_PLANNERS, NODES, PAGE, PLANNERS, SCHEDULES, TABLES, row, section
 
 import factorgraph as fg
 from factorgraph import nodes, schedules
@@ -22,4 +22,8 @@ def test_no_node_or_schedule_is_left_out():
     used = {base.__name__ for g in graphs for factor in g.factors for base in type(factor).__mro__}
     assert subclasses(nodes, fg.Factor) <= used
     users_own = {"Schedule", "Written", "Edited"}
-    assert subclasses(schedules, schedules.Schedule) - users_own == {*SCHEDULES, *PLANNERS}
+    assert subclasses(schedules, schedules.Schedule) - users_own == {
+        *SCHEDULES,
+        *PLANNERS,
+        *BELIEF_PLANNERS,
+    }

@@ -218,8 +218,8 @@ def refined(model: LocalModels, runs: Runs, limits: np.ndarray, feedthrough: boo
         misses = RunErrors(trial, runs, limits, reach, ridge)
         return misses.loss, misses.equations
 
-    free = np.append(np.ones(model.lines.size + model.gate.size, bool), free)
-    return levenberg_marquardt(model, judged, LocalModels.moved, free, damping=1e-2)
+    entries = np.append(np.ones(model.lines.size + model.gate.size, bool), free)
+    return levenberg_marquardt(model, judged, LocalModels.moved, entries, damping=1e-2)
 
 
 def _reach(model: LocalModels, start: np.ndarray, horizon: int) -> np.ndarray:

@@ -86,11 +86,10 @@ def _contest(folds: list["Rivals"], data: Episodes) -> Choice:
         return float(np.log([fold.error(modes) for fold in folds[:count]]).mean())
 
     def beats(modes: int, other: int) -> bool:
-        """A rival that falls clearly behind is spared the remaining folds."""
+        """A rival that falls clearly behind, beyond chance, is spared the remaining folds."""
         sizes = [k or first.mixture.live.sum() for k in (modes, other)]
-        ahead = (
-            logs(modes, k + 1) + np.log(CLEARLY) < logs(other, k + 1) for k in range(len(folds))
-        )
+        behind = 4 * price - np.log(CLEARLY)
+        ahead = (logs(modes, k + 1) < logs(other, k + 1) + behind for k in range(len(folds)))
         return all(ahead) and logs(modes) + price * np.log2(sizes[0] / sizes[1]) < logs(other)
 
     best, failures = 1, 0

@@ -47,7 +47,7 @@ class PathIntegralController:
     schedule
         The planner. By default it is the paper's backward messages in their repaired form,
         ``PathIntegral(noise=0.01, weights="prior")``. They are `Iterated` along a path for limits,
-        a horizon over 4, an input that costs nothing, or Markov switching.
+        a horizon over 4, an input that costs nothing, Markov switching, or many outputs.
     seed
         For the random input sequences that long plans start from.
 
@@ -94,6 +94,8 @@ class PathIntegralController:
         limited = np.isfinite([lower, upper]).any()
         # One pass draws inputs from their cost, and is repeated for each mode of the start.
         once = horizon <= ONE_PASS and effort.all() and not limited and "gate" in model.arrays
+        # It also leaves a small offset, which shows once many outputs make the state precise.
+        once = once and not model.projection.reduces
         usual = MESSAGES if once else replace(IN_THE_LOOP, spread=tuple(2 * model.input_scale))
         self._loop = Controller(
             g,

@@ -39,7 +39,7 @@ class Learned(NamedTuple):
     def live(self) -> np.ndarray:
         """Which modes were not pruned."""
         arrays = self.arrays
-        return arrays["P"].any(0) if "P" in arrays else arrays["gate_bias"] > local.NEVER / 2
+        return arrays["P"].sum(0) > 0 if "P" in arrays else arrays["gate_bias"] > local.NEVER / 2
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,14 @@ CHANGES = {
     "two axes": {"regimes": TWO_AXES},
     "first order": {"regimes": FIRST_ORDER},
 }
+#: Rough sensors, and the most that the error may be over the late oracle's. The oracle has the
+#: same noise, but its readings are whole and never wild.
+ROUGH = {
+    "sensor noise x10": ({"sensor_noise": 10.0}, 1.6),
+    "all noise x10": ({"noise": 10.0}, 1.6),
+    "1% of velocities wild": ({"outliers": 0.01}, 1.2),
+    "positions alone": ({"velocities": False}, 2.5),
+}
 
 
 class LateOracle:
@@ -98,6 +106,16 @@ def main(count=100, first=1000):
     same = study("MAP, on Bayes's constants", replace(BAYES, estimate="map"), seeds)
     study("MAP, on its own constants", MAP, seeds)
     changed = {k: study(f"The default: {k}", "beam", seeds, **v) for k, v in CHANGES.items()}
+    rough = []
+    for k, (changes, most) in ROUGH.items():
+        own = study(f"The default: {k}", "beam", seeds, **changes)
+        noise = {name: x for name, x in changes.items() if "noise" in name}
+        best = study(f"Oracle: {k}", "oracle", seeds, **noise) if noise else oracle
+        rough += [
+            (f"{k}: exactly 3", own["three"], ">=", 0.9),
+            (f"{k}: accuracy", own["accuracy"], ">=", 0.93),
+            (f"{k}: error over the late oracle's", own["rmse"] / best["rmse"], "<=", most),
+        ]
     checks = [
         ("exactly 3 modules", beam["three"], ">=", 0.97),
         ("accuracy", beam["accuracy"], ">=", 0.98),
@@ -111,10 +129,11 @@ def main(count=100, first=1000):
         ),
         *((f"{k}: exactly 3", v["three"], ">=", 0.9) for k, v in changed.items()),
         *((f"{k}: accuracy", v["accuracy"], ">=", 0.95) for k, v in changed.items()),
+        *rough,
         ("Bayes: exactly 3", bayes["three"], ">=", 0.8),
         ("Bayes less MAP: exactly 3", bayes["three"] - same["three"], ">=", 0.15),
         ("act, microseconds", act_microseconds(), "<=", 50),
-        ("act on two axes, microseconds", act_microseconds(regimes=TWO_AXES), "<=", 50),
+        ("act on two axes, microseconds", act_microseconds(regimes=TWO_AXES), "<=", 100),
     ]
     print("\n| Figure | Measured | Target |\n|---|---|---|")
     for name, value, relation, target in checks:

@@ -28,7 +28,8 @@ MOST_GAIN, USUAL_GAIN = 30.0, 3.0
 class Mosaic:
     """Follow a target with a plant whose dynamics jump, learning a module for each regime.
 
-    Nothing is known of the plant but that it has an input for each axis.
+    Nothing is known of the plant but that it has an input for each axis. The readings may be noisy,
+    wild or missing.
 
     Parameters
     ----------
@@ -89,7 +90,6 @@ class Mosaic:
         self.system, self._rng = system, generator(seed)
         self.stream = self._opened(task)
         self._dither = self._rng.standard_normal(task.axes)
-        self._estimate = task.target[0]
         #: The data so far, while the input's scale is still in question; then None.
         self._early: list[dict[str, np.ndarray]] | None = None
         if np.array_equal(task.scales.input, task.u_max / LIMIT_IN_SCALES):
@@ -126,8 +126,9 @@ class Mosaic:
         Parameters
         ----------
         measurement
-            The state: positions, then velocities. NaN or None is missing: nothing is learned from
-            such a step, and the control takes the gap to be where it was steering to.
+            The state: positions, then velocities. NaN or None is missing, so for positions alone
+            give NaN as the velocities. The paper's system, which has no sensor model, holds its
+            last input through a reading with any gap.
         applied
             The input that really acted since the last call, where it differs from the one returned.
         """
@@ -136,8 +137,9 @@ class Mosaic:
         if applied is not None and last is not None:
             before = live.observe({"u": self._applied(applied)})
         try:
-            gappy = np.isnan(data["state"]).any()
-            u = self._bridge(data) if gappy else live.update(data).value("u")
+            if not self._filters and np.isnan(data["state"]).any():
+                data |= self._held(data["state"])
+            u = live.update(data).value("u")
         except BaseException:
             live.rewind(last)
             raise
@@ -161,7 +163,7 @@ class Mosaic:
         """Return all that the future depends on."""
         kept = {"task": self.task, "system": self.system, "stream": self.stream}
         kept |= {"rng": self._rng, "dither": self._dither}
-        return kept | {"estimate": self._estimate, "early": self._early}
+        return kept | {"early": self._early}
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Self:
@@ -169,7 +171,6 @@ class Mosaic:
         self = cls.__new__(cls)
         self.task, self.system, self._dither = saved["task"], saved["system"], saved["dither"]
         self.stream, self._rng = copy.copy(saved["stream"]), copy.deepcopy(saved["rng"])
-        self._estimate = saved.get("estimate", self.task.target[0])
         self._early = copy.copy(saved.get("early"))
         self._warm_up()
         return self
@@ -184,18 +185,11 @@ class Mosaic:
         graph = self.system.graph(task, self._rng)
         return stream(graph, schedule=self.system.schedule(task), compiled=True)
 
-    def _bridge(self, data: dict[str, np.ndarray]) -> np.ndarray:
-        """Take a step whose reading has gaps. A guess at them chooses the input, and is dropped."""
-        live, last, guess = self.stream, self.stream.beliefs, self._estimate
-        if last is not None:
-            guess = self.task.steered(_filled(last.value("state"), guess), live.time)
-        guess = _filled(data["state"], guess)
-        u = live.update(data | {"state": guess}).value("u")
-        live.rewind(last)
-        # Part of a reading would change the stream's form, and so stall the loop to compile.
-        live.update(data | {"u": u, "state": np.full_like(guess, np.nan)})
-        self._estimate = guess
-        return u
+    def _held(self, reading: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the data that skip a step. Part of a reading would stall the loop to compile."""
+        last = self.stream.beliefs
+        u = np.zeros(self.task.axes) if last is None else last.value("u")
+        return {"u": u, "state": np.where(np.isinf(reading), reading, np.nan)}
 
     def _check_scale(self, rows: list[dict[str, np.ndarray]]) -> None:
         """Lower the scale of any input that has proved far too strong, and learn `rows` again."""
@@ -210,11 +204,13 @@ class Mosaic:
             for row in rows:
                 live.update(row)
             self.task, self.stream, self._early = task, live, None
+            self._warm_up()
         elif readings_a_weight > 8:
             self._early = None
 
     def _warm_up(self) -> None:
         """Compile by a dry run, so that no call of `act` has to, and label the responsibilities."""
+        self._filters = "position" in self.stream.opening.template.variables
         spare = type(self.stream)(self.stream.opening)
         self._idle = spare.update(self.data(self.task.target[0]))
         axis = Axis("module", range(self.system.modules))
@@ -241,7 +237,3 @@ class Mosaic:
         if found.dims:
             raise DataError(f"{what} must be {size} numbers, not a batch along {found.dims[0]!r}.")
         return found.array
-
-
-def _filled(reading: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(reading), guess, reading)

@@ -1,12 +1,13 @@
 """The task of following a target: its checked numbers, and the scaled terms of its graphs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from factorgraph.coefficients import numbers
+from factorgraph.engine import linalg
 from factorgraph.errors import GraphError, UnknownNameError
 from factorgraph.graph import Graph
 from factorgraph.indexes.matching import Along
@@ -90,35 +91,38 @@ class Tracking:
         """Return a time in steps. It stretches as the bandwidth falls, so units do not matter."""
         return seconds * BANDWIDTH / (self.bandwidth * self.dt)
 
-    def terms(self, g: Graph, centred: bool) -> Terms:
-        """Declare the variables. `centred` measures positions from the target's mean."""
+    def reading(self, g: Graph) -> Variable:
+        """Declare the measured state."""
+        return g.real("state", self.names or self.target.shape[1], over="time")
+
+    def terms(self, g: Graph, state: Sequence[Variable], centred: bool) -> Terms:
+        """Declare the inputs, given the variables that make up the state, end to end.
+
+        `centred` measures positions from the target's mean.
+        """
         n, size, scales = self.axes, self.target.shape[1], self.scales
-        state = g.real("state", self.names or size, over="time")
         target, ahead = (g.input(name, size, over="time") for name in ("target", "ahead"))
         u, dither = (g.input(name, n, over="time") for name in ("u", "dither"))
         unit = 1 / np.concatenate(scales[: self.order])
         origin = np.where(centred & (np.arange(size) < n), self.target.mean(0), 0.0)
-        top = slice(size - n, size)
+        spans = linalg.spans({x: x.size for x in state}).items()
+        top, last = slice(size - n, size), state[-1]
+        wanted = ahead[top] - target[top]
+        for x, at in spans:
+            wanted = wanted + self._gains[:, at] @ (target[at] - x)
         return Terms(
             u,
             dither,
-            before=unit * (state.prev - origin),
-            now=unit * (state - origin),
+            before=[unit[at] * (x.prev - origin[at]) for x, at in spans],
+            now=[unit[at] * (x - origin[at]) for x, at in spans],
             last_input=u.prev / scales.input,
-            change=(state[top] - state.prev[top]) / scales.increment,
-            wanted=(ahead[top] - target[top] + self._gains @ (target - state)) / scales.increment,
+            change=(last[-n:] - last.prev[-n:]) / scales.increment,
+            wanted=wanted / scales.increment,
         )
 
     def at(self, t: int) -> np.ndarray:
         """Return the target at a step. Its last row is held."""
         return self.target[min(t, len(self.target) - 1)]
-
-    def steered(self, state: np.ndarray, t: int) -> np.ndarray:
-        """Return where the state at step `t` goes next, if it changes as wanted."""
-        n, error = self.axes, state - self.at(t)
-        top = error[-n:] - self._gains @ error
-        positions = [error[:n] + self.dt * (error[n:] + top) / 2] if self.order == 2 else []
-        return self.at(t + 1) + np.concatenate([*positions, top])
 
     @property
     def _gains(self) -> np.ndarray:

@@ -66,6 +66,13 @@ class SwitchingPlant:
         the velocity diffuses by 0.02 in a second (first order: the position, by 0.002).
     load
         A constant that adds to the input.
+    sensor_noise
+        Multiplies the noise of the sensors alone.
+    outliers
+        The share of readings of velocity (first order: of position) that are wild. Each is off by
+        a Gaussian error as large as the target's own spread.
+    velocities
+        Whether velocities are measured. If not, they read as NaN.
     seed
         For the phases and the noise.
 
@@ -87,6 +94,9 @@ class SwitchingPlant:
         u_max: float | None = None,
         noise: float = 1.0,
         load: float = 0.0,
+        sensor_noise: float = 1.0,
+        outliers: float = 0.0,
+        velocities: bool = True,
         seed: Any = None,
     ) -> None:
         size, self.axes = regimes[0].B.shape
@@ -97,7 +107,7 @@ class SwitchingPlant:
         self.steps = [regime.discretised(dt) for regime in regimes]
         self._stay, self._rng = round(dwell / dt), np.random.default_rng(seed)
         sensor, process = ([1e-4, 2e-3], [0, 0.02]) if self.order == 2 else ([2e-4], [0.002])
-        self._sensor = noise * np.repeat(sensor, self.axes)
+        self._sensor = noise * sensor_noise * np.repeat(sensor, self.axes)
         self._process = noise * np.sqrt(dt) * np.repeat(process, self.axes)
         rates = 2 * np.pi * np.array(FREQUENCIES[: self.axes])
         times = dt * np.arange(round(duration / dt) + 1)
@@ -105,6 +115,9 @@ class SwitchingPlant:
         motion = [np.sin(angles) @ AMPLITUDES, (rates * np.cos(angles)) @ AMPLITUDES]
         self.target = np.concatenate(motion[: self.order], -1)
         self.state = self.target[0].copy()
+        self._outliers, self._velocities = outliers, velocities
+        # A generator of their own, so that outliers leave all other noise as it was.
+        self._wild = self._rng.spawn(1)[0]
 
     @property
     def regime(self) -> int:
@@ -113,7 +126,15 @@ class SwitchingPlant:
 
     def measure(self) -> np.ndarray:
         """Return a noisy reading of the state."""
-        return self.state + self._sensor * self._rng.standard_normal(len(self.state))
+        n, reading = (
+            self.axes,
+            self.state + self._sensor * self._rng.standard_normal(len(self.state)),
+        )
+        if self._outliers and (wild := self._wild.random(n) < self._outliers).any():
+            reading[-n:] += wild * self._wild.normal(0.0, self.target[:, -n:].std(0))
+        if not self._velocities:
+            reading[n:] = np.nan
+        return reading
 
     def step(self, u: Any) -> None:
         """Apply an input for one step."""

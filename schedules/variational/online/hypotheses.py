@@ -1,9 +1,9 @@
 """Several hypotheses about a switching chain's path, each with its own parameters' beliefs."""
 
 import functools
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.errors import ScheduleError
+from factorgraph.factor import Factor
 from factorgraph.families import Arrays, scalar
 from factorgraph.families.gaussian import MixtureFamily
 from factorgraph.layout.sliced.answers import Answer, Arrangement
@@ -22,15 +23,26 @@ from factorgraph.layout.sliced.families import SlotNaming
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Slot
 from factorgraph.layout.sliced.messages import Joint, shape
 from factorgraph.layout.wrapper import layers
+from factorgraph.messages import mixture
 from factorgraph.messages.conjugate import Conjugate, added, weighted
-from factorgraph.messages.discrete import Axes, Weights
+from factorgraph.messages.discrete import Axes, Weights, align
+from factorgraph.messages.gaussian import Moments
 from factorgraph.results.beliefs import Axis
 from factorgraph.schedules.collapse import Prune
 from factorgraph.schedules.recurrence import sliced
 from factorgraph.schedules.variational import starts
-from factorgraph.schedules.variational.expected_factors import ExpectedFactor, expected_factor
+from factorgraph.schedules.variational.expected_factors import (
+    Evidence,
+    ExpectedFactor,
+    expected_factor,
+    hidden_reals,
+)
+from factorgraph.schedules.variational.online import merging
+from factorgraph.schedules.variational.online.dual_filter import Correction
+from factorgraph.schedules.variational.online.hidden_reals import BY_HYPOTHESIS, HiddenReals
 from factorgraph.schedules.variational.online.updates import Memory, OnlineInputs, Updates, child_of
-from factorgraph.variables import TIME
+from factorgraph.schedules.variational.parameters import RandomParameter, random_port
+from factorgraph.variables import TIME, Ref
 
 if TYPE_CHECKING:
     from factorgraph.schedules.variational.online.schedules import Hypotheses
@@ -56,33 +68,39 @@ class Distinct(Prune):
     """Prune, after keeping only the heaviest of any hypotheses that are nearly the same.
 
     Those are in one state, have opened as many, and switched about as long ago: within a factor of
-    two, or both at least `horizon` steps. Otherwise variations on one story crowd out all others.
+    two, or both at least `horizon` steps. They also agree on any other discrete variables at
+    this step. Otherwise variations on one story crowd out all others.
     """
 
     horizon: int = 16
 
-    def thinned(self, paths: HypothesisStates) -> Array:
-        """Return the log weights, with -inf for each hypothesis that a better one stands for."""
+    def thinned(self, paths: HypothesisStates, choices: int = 1) -> Array:
+        """Return the log weights, with -inf for each hypothesis that a better one stands for.
+
+        The hypotheses come in runs, of one for each of the other variables' `choices`.
+        """
         doublings = 2 ** np.arange(int(self.horizon).bit_length())
-        era = (paths.age[:, None] >= doublings).sum(-1)
-        places, weights = np.arange(len(era)), paths.log_weight
-        key = (paths.state * (len(era) + 1) + paths.opened) * (len(doublings) + 1) + era
-        other = weights[:, None]
-        better = (other > weights) | ((other == weights) & (places[:, None] < places))
-        return np.where(((key[:, None] == key) & better).any(0), -np.inf, weights)
+        state, opened, age = (x.reshape(-1, choices)[:, 0] for x in paths[1:])
+        era = (age[:, None] >= doublings).sum(-1)
+        places, weights = np.arange(len(era)), paths.log_weight.reshape(-1, choices).T
+        key = (state * (len(era) + 1) + opened) * (len(doublings) + 1) + era
+        own, other = weights[:, None], weights[..., None]
+        better = (other > own) | ((other == own) & (places[:, None] < places))
+        return np.where(((key[:, None] == key) & better).any(1), -np.inf, weights).T.reshape(-1)
 
 
 class PathInputs(OnlineInputs):
     """Port inputs whose leading axis runs over hypotheses, each with its own states and beliefs."""
 
-    def __init__(self, own: OnlineInputs, beliefs: Mapping[str, Any], path: Sequence[Any]) -> None:
+    def __init__(
+        self, own: OnlineInputs, beliefs: Mapping[str, Any], path: Mapping[Slot, Any]
+    ) -> None:
         super().__init__(own.grounding, beliefs, sharing=own)
         self._path = path
 
     def states(self, slot: Slot, modes: Axes) -> Any:
-        """Return the chain's state now or a step back, or a known variable's."""
-        known = slot.name in self.grounding.known
-        return super().states(slot, modes) if known else self._path[slot.lag or 0]
+        """Return a state along the path; or else a known variable's, or every state of a mode."""
+        return self._path[slot] if slot in self._path else super().states(slot, modes)
 
     def members(self, belief: Any, index: Array) -> Any:
         """Return each hypothesis's belief about the members that it picks."""
@@ -94,6 +112,7 @@ class BranchingUpdates(Updates):
     """The steps of `Hypotheses`: branch on the next state, weigh, prune, and learn."""
 
     how: "Hypotheses"
+    decides_from_beliefs = True
 
     def __init__(
         self, problem: Problem, how: "Hypotheses", role: str, asked: sliced.Questions
@@ -102,10 +121,12 @@ class BranchingUpdates(Updates):
         super().__init__(problem, how, role, asked, (count,))
         self.grounding = grounding = Grounding(self.problem, self.line.shape, self.line.length)
         self.port_inputs = OnlineInputs(grounding, {})
-        self.chain = _only_chain(grounding, self.decisions)
-        if count * self.chain.size > MOST_BRANCHES:
+        self.chain, *self._others = _discretes(grounding, self.decisions)
+        states = math.prod(shape((self.chain, *self._others)))
+        if count * states > MOST_BRANCHES:
             raise ScheduleError(
-                f"{count:,} hypotheses over the {self.chain.size} states of {self.chain.name!r} "
+                f"{count:,} hypotheses over the {states:,} states of "
+                f"{', '.join(repr(str(x)) for x in (self.chain, *self._others))} "
                 f"make more than {MOST_BRANCHES:,} branches a step. Keep fewer."
             )
         self._labels = SlotNaming(grounding.template)
@@ -119,21 +140,24 @@ class BranchingUpdates(Updates):
         )
         dims, view = (*problem.batch, TIME), scalar("log_evidence")
         self.evidence = Edge("log evidence", Spec(), dims, view=view)
-        variable = grounding.template.variables[self.chain.name]
         arrangement = Arrangement(grounding, ())
-        self.answers = {variable.name: Answer(arrangement, [variable], False)}
+        self.answers = {v.name: Answer(arrangement, [v], False) for v in grounding.hidden}
         self.answers |= sliced.answers(arrangement, asked)
-        #: Each hypothesis's states before its latest, newest first, as far back as is asked.
-        reach = max([1, *(ref.delay for group in asked for ref in group)])
-        self._history = [
-            Edge(
-                f"history({self.chain.older(k)})",
-                whole,
-                problem.batch,
-                view=Arrays(self._history_parts),
-            )
-            for k in range(1, reach)
-        ]
+        self._queries = [query for answer in self.answers.values() for query in answer.queries]
+        read = [slot for each in (*self._queries, *self.decisions) for slot in each.reals]
+        self._reals = HiddenReals(grounding, read, count, problem.batch) if read else None
+        #: Each hypothesis's states, as far back as is asked. The chain's latest is in `paths`.
+        self._history = {
+            slot: Edge(f"history({slot})", whole, problem.batch, view=Arrays(self._history_parts))
+            for each in self._queries
+            for old in each.discretes
+            for slot in map(old.current.older, range(old.lag or 0))
+            if slot != self.chain
+        }
+        self._usage = None
+        if how.merge is not None or how.retire is not None:
+            like = {"steps": Spec((count, self.chain.size))}
+            self._usage = Edge("use of states", like, problem.batch, view=BY_HYPOTHESIS)
         users = [*grounding.instances, *self.decisions]
         cuts = {0, 1, *(t for each in users for t in (each.steps.start, each.steps.stop))}
         self.bodies = [(t, self._step(t)) for t in sorted(cuts - {self.line.length})]
@@ -151,6 +175,11 @@ class BranchingUpdates(Updates):
                 f"The states of {self.chain.name!r} differ before any data, so they cannot open in "
                 "order. Give them one prior, or pass on_demand=False."
             )
+        if self._usage is not None and not on_demand:
+            raise ScheduleError(
+                f"Only states that open on demand can merge or retire, and those of "
+                f"{self.chain.name!r} do not. Give them one prior, and a Sticky chain."
+            )
         opened = 0 if on_demand else self.chain.size
         return super().initial(problem, constants) | {
             self.paths: HypothesisStates(alone, 0, opened, 0)
@@ -160,89 +189,157 @@ class BranchingUpdates(Updates):
         """Return the heaviest hypothesis's belief."""
         return belief[(slice(None),) * batch_rank + (0,)]
 
-    def carries(self, t: int) -> int:
-        """Return how many earlier states a hypothesis remembers."""
-        return len(self._history)
+    def carries(self, t: int) -> object:
+        """Return the earlier states and the reals that a hypothesis remembers."""
+        return set(self._history), self._reals and self._reals.carried
+
+    def _evidence(self, problem: Problem, factor: Factor, parameter: RandomParameter) -> Evidence:
+        found = super()._evidence(problem, factor, parameter)
+        return "predictive" if hidden_reals(problem, factor) else found
 
     def _step(self, t: int) -> list[Send]:
         active = [each for each in self.grounding.instances if t in each.steps]
-        moves = [each for each in active if child_of(each) == self.chain]
-        others = [each for each in active if each not in moves]
         beliefs = {name: memory.belief for name, memory in self.memories.items()}
-        previous = Derived(lambda paths: paths.state[:, None], self.paths)
-        port_inputs = PathInputs(
-            self.port_inputs, beliefs, [np.arange(self.chain.size)[None], previous]
-        )
-        sends: list[Send] = []
-        tables = {each: self._score(port_inputs, each, sends) for each in active}
-        branches, parents = Edge("branches", view=self._family), Edge("parents", view=self._family)
-        learning = any(expected_factor(e.factor) and self.chain in e.discretes for e in others)
-        args = [self.paths, [tables[e] for e in moves], [tables[e] for e in others]]
-        rule = functools.partial(_branch, self.chain.size, learning, t > 0)
-        label = self.port_inputs.data(self.chain)
-        sends.append(wire("branch and weigh", rule, [*args, label], (branches, self.evidence)))
-        rule = functools.partial(_prune, self.how.keep)
-        sends.append(
-            wire(f"choose by {self.how.keep}", rule, [branches, self.paths], (self.paths, parents))
-        )
-        state = Derived(lambda paths: paths.state, self.paths)
-        path = [state, Derived(lambda found: found.state, parents)]
-        port_inputs = PathInputs(self.port_inputs, beliefs, path)
-        expected = {each: found for each in active if (found := expected_factor(each.factor))}
+        parents = Edge("parents", view=self._family)
+        sends = self._choose(t, active, beliefs, parents)
+        path = self._path(parents)
+        port_inputs, modes = PathInputs(self.port_inputs, beliefs, path), (self._axis,)
+        reals, moments, corrections = self._reals, None, None
+        if reals:
+            parent = Derived(lambda found: found.parent, parents)
+            inherited = {name: Derived(operator.getitem, x, parent) for name, x in beliefs.items()}
+            before = PathInputs(self.port_inputs, inherited, path)
+            moments, corrections, more = reals.update(t, active, before, modes, parent)
+            sends += more
         for memory in self.memories.values():
-            readers = {
-                e: found for e, found in expected.items() if found.parameter is memory.parameter
-            }
-            sends.append(self._learn(memory, readers, port_inputs, parents))
-        path += [Derived(lambda x, found: x[found.parent], edge, parents) for edge in self._history]
-        for query in (query for answer in self.answers.values() for query in answer.queries):
+            sends.append(self._learn(memory, active, port_inputs, parents, corrections))
+        if self._usage is not None and self.role != "prediction":
+            sends.append(self._review(self._usage, parents))
+
+        def part(slots: Sequence[Slot]) -> Any:
+            return (
+                Derived(functools.partial(reals.part, slots), moments) if reals and slots else None
+            )
+
+        for query in self._queries:
             slots = query.discretes
-            belief = Edge(f"belief({query.name})", view=MixtureFamily(self._labels, slots, ()))
-            args = [self.paths, [path[slot.lag or 0] for slot in slots]]
+            view = MixtureFamily(self._labels, slots, query.reals)
+            belief = Edge(f"belief({query.name})", view=view)
+            args = [self.paths, [path[slot] for slot in slots], part(query.reals)]
             sends.append(
                 wire("sum over hypotheses", functools.partial(_marginal, slots), args, belief)
             )
             sends += query.then(belief, None)
         if self._history:
-            sends.append(wire("remember", tuple, [path[1:-1]], tuple(self._history)))
+            newer = [path[slot] for slot in self._history]
+            sends.append(wire("remember", tuple, [newer], tuple(self._history.values())))
         shares = Derived(lambda paths: np.exp(paths.log_weight), self.paths)
         for each in self.decisions:
             if t in each.steps:
+                means = {x: Derived(lambda found: found.mean, part([x])) for x in each.reals}
                 sends.append(
-                    self.decide(each, port_inputs.ports(each, (self._axis,), {}, "out"), shares)
+                    self.decide(each, port_inputs.ports(each, modes, means, "out"), shares)
                 )
         return sends
 
-    def _score(self, port_inputs: PathInputs, instance: Instance, sends: list[Send]) -> Edge:
+    def _choose(
+        self, t: int, active: Sequence[Instance], beliefs: Mapping[str, Edge], parents: Edge
+    ) -> list[Send]:
+        """Return the sends that weigh every continuation of every hypothesis, and keep the best."""
+        modes = (self._axis, self.chain, *self._others)
+        previous = Derived(lambda paths: align(paths.state, modes[:1], modes), self.paths)
+        port_inputs = PathInputs(self.port_inputs, beliefs, {self.chain.older(): previous})
+        sends: list[Send] = []
+        tables = {e: self._score(port_inputs, e, modes, sends) for e in active if not e.reals}
+        moves = [table for each, table in tables.items() if child_of(each) == self.chain]
+        scores: list[Any] = [table for table in tables.values() if table not in moves]
+        if self._reals:
+            density, more = self._reals.weigh(t, active, port_inputs, modes)
+            scores.append(Edge("readings", view=self._table(modes)))
+            sends += [
+                *more,
+                wire("log density", lambda x: x + np.zeros(shape(modes)), [density], scores[-1]),
+            ]
+        for slot in self._others:
+            scores.append(Derived(_agrees, port_inputs.states(slot, modes), port_inputs.data(slot)))
+        readers = (e for e in active if expected_factor(e.factor) and child_of(e) != self.chain)
+        learning = any(self.chain in each.discretes for each in readers)
+        rule = functools.partial(_branch, shape(modes), learning, t > 0)
+        args = [self.paths, moves, scores, self.port_inputs.data(self.chain), self._usage]
+        branches = Edge("branches", view=self._family)
+        sends.append(wire("branch and weigh", rule, args, (branches, self.evidence)))
+        rule = functools.partial(_prune, self.how.keep, math.prod(shape(self._others)))
+        label = f"choose by {self.how.keep}"
+        return [*sends, wire(label, rule, [branches, self.paths], (self.paths, parents))]
+
+    def _path(self, parents: Edge) -> dict[Slot, Any]:
+        """Return each survivor's state of every discrete slot that it knows."""
+        path = {
+            self.chain: Derived(lambda paths: paths.state, self.paths),
+            self.chain.older(): Derived(lambda found: found.state, parents),
+        }
+        for i, slot in enumerate(self._others):
+            stride = math.prod(shape(self._others[i + 1 :]))
+            path[slot] = Derived(lambda x, k, n: x.others // k % n, parents, stride, slot.size)
+        for slot, edge in self._history.items():
+            path[slot.older()] = Derived(lambda x, found: x[found.parent], edge, parents)
+        return path
+
+    def _score(
+        self, port_inputs: PathInputs, instance: Instance, modes: Axes, sends: list[Send]
+    ) -> Edge:
         factor = instance.factor
-        modes, rule = (self._axis, self.chain), factor.rules.log_density
-        ports = port_inputs.ports(instance, modes, {})
+        rule, ports = factor.rules.log_density, port_inputs.ports(instance, modes, {})
         if any(layer.opens_states for layer in layers(factor)):
-            ports["opened"] = Derived(_opened, self.paths, self.port_inputs.data(self.chain))
-        view = Arrays(lambda values: {"log_weight": self._labels.array(values, modes)})
-        edge = Edge(str(instance), view=view)
+            opened = Derived(_opened, self.paths, self.port_inputs.data(self.chain))
+            ports["opened"] = Derived(lambda x: align(x, modes[:1], modes), opened)
+        edge = Edge(str(instance), view=self._table(modes))
         sends.append(wire("log density", lambda ports: rule(**ports), [ports], edge, source=factor))
         return edge
+
+    def _table(self, modes: Axes) -> Arrays:
+        return Arrays(lambda values: {"log_weight": self._labels.array(values, modes)})
 
     def _learn(
         self,
         memory: Memory,
-        readers: Mapping[Instance, ExpectedFactor],
+        active: Sequence[Instance],
         port_inputs: PathInputs,
         parents: Edge,
+        corrections: Edge | None,
     ) -> Send:
         modes, lessons = (self._axis,), []
-        for each, factor in readers.items() if self.role != "prediction" else ():
-            ports = port_inputs.ports(each, modes, {})
-            del ports[factor.port]  # the belief is the parent's, which the rule looks up itself
-            lessons.append(
-                Derived(functools.partial(Lesson, factor), ports, port_inputs.member(each, modes))
-            )
+        for each in active if self.role != "prediction" else ():
+            factor = expected_factor(each.factor)
+            if factor is None or factor.parameter is not memory.parameter:
+                continue
+            if self._reals and each.reals:
+                lesson, given = functools.partial(_filtered, self._reals.names[each]), corrections
+            else:
+                given = port_inputs.ports(each, modes, {})
+                del given[factor.port]  # the belief is the parent's, which the rule looks up itself
+                lesson = functools.partial(_observed, factor)
+            lessons.append(Derived(lesson, given, port_inputs.member(each, modes)))
         # Only the members that learn need solving again, unless all of them forget.
         all_forget = self.role != "prediction" and not memory.weighted
         args = [memory.prior, memory.belief, memory.statistics, memory.forgetting, parents, lessons]
         outputs, rule = (memory.belief, memory.statistics), functools.partial(_learn, all_forget)
         return wire("inherit, and learn", rule, args, outputs, source=memory.parameter.node)
+
+    def _review(self, usage: Edge, parents: Edge) -> Send:
+        """Return the send that merges and retires states, with the members that they select."""
+        memories = [m for m in self.memories.values() if _by_state(m.parameter, self.chain)]
+        learned = [merging.Members(m.belief, m.statistics) for m in memories]
+
+        def rule(paths: Any, parents: Parents, usage: Any, priors: Any, learned: Any) -> Tree:
+            steps = usage["steps"][parents.parent]
+            paths, steps, learned = merging.reviewed(
+                self.how.merge, self.how.retire, paths, steps, priors, learned
+            )
+            return paths, {"steps": steps}, learned
+
+        args = [self.paths, parents, usage, [m.prior for m in memories], learned]
+        return wire("merge and retire", rule, args, (self.paths, usage, learned))
 
     def _history_parts(self, states: Array) -> dict[str, Any]:
         return {"state": self._labels.array(states, (self._axis,))}
@@ -253,89 +350,149 @@ class BranchingUpdates(Updates):
 
 
 class Parents(NamedTuple):
-    """For each hypothesis: the one that it continues, and that one's state."""
+    """For each hypothesis: the one that it continues, that one's state, and its other choices."""
 
     parent: Array
     state: Array
+    others: Array
 
 
 class Lesson(NamedTuple):
-    """A reader of a parameter, its other ports, and the member that each hypothesis picks."""
+    """The member that each hypothesis picks, and whether a reader has anything to teach it.
 
-    factor: ExpectedFactor
-    ports: dict[str, Any]
+    `statistics` takes the member's prior, its belief, and its statistics so far.
+    """
+
     member: Array
+    whole: Array
+    statistics: Callable[[Any, Any, Tree], Tree]
 
 
-def _only_chain(grounding: Grounding, decisions: Sequence[Instance]) -> Slot:
-    hidden = [slot for variable in grounding.hidden for slot in grounding.slots(variable)]
-    if len(hidden) != 1 or grounding.is_real(hidden[0]) or hidden[0].lag is None:
+def _observed(factor: ExpectedFactor, ports: dict[str, Any], member: Array) -> Lesson:
+    def statistics(prior: Conjugate, belief: Conjugate, so_far: Tree) -> Tree:
+        return factor.parameter_message(**ports, **{factor.port: belief})
+
+    return Lesson(member, ports["whole"], statistics)
+
+
+def _filtered(name: str, found: Mapping[str, Any], member: Array) -> Lesson:
+    correction: Correction = found["corrections"][name]
+    return Lesson(member, found["read"], correction.statistics)
+
+
+def _discretes(grounding: Grounding, decisions: Sequence[Instance]) -> list[Slot]:
+    """Return the switching chain, and then any discrete slots that each step draws afresh."""
+    slots = (slot for variable in grounding.hidden for slot in grounding.slots(variable))
+    hidden = [slot for slot in slots if not grounding.is_real(slot)]
+    users = [*grounding.instances, *decisions]
+    linked = {x.current for each in users for x in each.discretes if x != x.current}
+    chains = [slot for slot in hidden if slot in linked] or hidden[:1]
+    if len(chains) != 1 or any(slot.lag is None for slot in hidden):
         raise ScheduleError(
-            f"Hypotheses are about one discrete variable over time, but {hidden or 'none'} would "
-            "be hidden. Give data for all reals from the first step, or use schedules.Online()."
+            "Hypotheses are about one discrete variable over time, and any others must be drawn "
+            f"afresh at each step, but {hidden or 'none'} would be hidden. Use schedules.Online()."
         )
-    for each in itertools.chain(grounding.instances, decisions):
-        if not set(each.discretes) <= {hidden[0], hidden[0].older()}:
+    for each in users:
+        if not set(each.discretes) <= {*hidden, chains[0].older()}:
             raise ScheduleError(
-                f"A hypothesis remembers one step of {hidden[0]}; {each} reads more."
+                f"A hypothesis remembers one step of {chains[0]}; {each} reads more."
             )
-    return hidden[0]
+    return chains + [slot for slot in hidden if slot not in chains]
+
+
+def _by_state(parameter: RandomParameter, chain: Slot) -> bool:
+    """Tell whether a parameter has a member for each state, and refuse if it has several."""
+    picks = [
+        [at for at in factor.ports[random_port(factor) or ""].picks.values() if isinstance(at, Ref)]
+        for factor in parameter.readers
+    ]
+    if not any(at.variable.name == chain.name for each in picks for at in each):
+        return False
+    simple = all([str(at) for at in each] == [chain.name] for each in picks)
+    if not simple or parameter.members != chain.size:
+        raise ScheduleError(
+            f"States can merge or retire only if each has one member of {parameter.name!r}, "
+            f"selected by the current {chain.name!r} alone."
+        )
+    return True
 
 
 def _opened(paths: HypothesisStates, label: Array) -> Array:
     """Return how many states each hypothesis has open. Data that name a state open it."""
-    return np.maximum(paths.opened, label + 1)[:, None]
+    return np.maximum(paths.opened, label + 1)
+
+
+def _agrees(state: Array, label: Array) -> Array:
+    return np.where((label < 0) | (state == label), 0.0, -np.inf)
 
 
 def _branch(
-    states: int,
+    lead: tuple[int, ...],
     learning: bool,
     moving: bool,
     paths: HypothesisStates,
     moves: Sequence[Array],
     scores: Sequence[Array],
     label: Array,
+    usage: Mapping[str, Array] | None,
 ) -> tuple[HypothesisStates, Array]:
     """Return every hypothesis continued into every state, and the log evidence of the step."""
-    state, opened = np.arange(states), _opened(paths, label)
-    prior = sum(moves, np.zeros((len(opened), states)))
-    # The states not yet opened are all alike, so the first stands for them all.
-    fresh = linalg.logsumexp(np.where(state >= opened, prior, -np.inf), -1, keepdims=True)
-    prior = np.where(state < opened, prior, np.where(state == opened, fresh, -np.inf))
-    weights = sum(scores, paths.log_weight[:, None] + prior)
+    rest = (None,) * (len(lead) - 2)
+    state, opened = np.arange(lead[1])[(..., *rest)], _opened(paths, label)[:, None, *rest]
+    before = tree.apply(lambda x: x[:, None, *rest], paths)
+    prior = sum(moves, np.zeros(lead[:2] + (1,) * len(rest)))
+    # The vacant states are all alike, so the first stands for them all.
+    vacant, first = state >= opened, opened
+    if usage is not None:
+        vacant = vacant | ((usage["steps"][(..., *rest)] == 0) & (label < 0))
+        first = np.where(vacant, state, lead[1]).min(1, keepdims=True)
+    fresh = linalg.logsumexp(np.where(vacant, prior, -np.inf), 1, keepdims=True)
+    prior = np.where(vacant, np.where(state == first, fresh, -np.inf), prior)
+    weights = sum(scores, before.log_weight + prior)
     weights = np.where((label < 0) | (state == label), weights, -np.inf)
-    stays = (state == paths.state[:, None]) | (not moving)
+    stays = (state == before.state) | (not moving)
     found = HypothesisStates(
         weights,
         state,
         np.maximum(opened, state + 1) if learning else opened,
-        np.where(stays, paths.age[:, None] + int(moving), 1),
+        np.where(stays, before.age + int(moving), 1),
     )
-    flat = tree.apply(lambda x: np.broadcast_to(x, weights.shape).reshape(-1), found)
+    flat = tree.apply(lambda x: np.broadcast_to(x, lead).reshape(-1), found)
     return flat, linalg.logsumexp(flat.log_weight, 0)
 
 
 def _prune(
-    policy: Prune, branches: HypothesisStates, before: HypothesisStates
+    policy: Prune, choices: int, branches: HypothesisStates, before: HypothesisStates
 ) -> tuple[HypothesisStates, Parents]:
-    weights = policy.thinned(branches) if isinstance(policy, Distinct) else branches.log_weight
+    """Keep the best branches. Each state has one for each of the other variables' `choices`."""
+    others = np.arange(len(branches.state)) % choices
+    weights = (
+        policy.thinned(branches, choices) if isinstance(policy, Distinct) else branches.log_weight
+    )
     kept = policy.groups(weights, None) == np.arange(policy.k)[:, None]  # type: ignore[arg-type]
     chosen = np.where(kept, np.arange(len(weights)), 0).sum(-1)
     weights = np.where(kept, weights, -np.inf).max(-1)
     paths = tree.apply(lambda x: np.where(kept, x, 0).sum(-1), branches)
     parent = chosen // (len(branches.state) // policy.k)
     paths = paths._replace(log_weight=weights - linalg.logsumexp(weights, 0))
-    return paths, Parents(parent, before.state[parent])
+    return paths, Parents(parent, before.state[parent], np.where(kept, others, 0).sum(-1))
 
 
-def _marginal(slots: Axes, paths: HypothesisStates, states: Sequence[Array]) -> Joint:
-    """Return the joint belief about some steps of the chain, given each hypothesis's states."""
-    joint, lead = states[0], shape(slots)
-    for slot, state in zip(slots[1:], states[1:], strict=True):
+def _marginal(
+    slots: Axes, paths: HypothesisStates, states: Sequence[Array], reals: Moments | None
+) -> Joint:
+    """Return the joint belief about some discrete slots and reals, given each hypothesis's."""
+    joint, lead = np.zeros(len(paths.state), int), shape(slots)
+    for slot, state in zip(slots, states, strict=True):
         joint = joint * slot.size + state
     here = joint[:, None] == np.arange(math.prod(lead))
     shares = np.where(here, np.exp(paths.log_weight)[:, None], 0.0)
-    return Joint(Weights(slots, shares.sum(0).reshape(lead)), None)
+    weights = Weights(slots, shares.sum(0).reshape(lead)) if slots else None
+    if reals is None:
+        return Joint(weights, None)
+    parts = Moments(reals.mean[:, None], reals.cov[:, None])
+    mean, cov, _ = mixture.match(mixture.shares(shares, (0,)), parts, (0,))
+    return Joint(weights, Moments(mean.reshape(*lead, -1), cov.reshape(lead + cov.shape[-2:])))
 
 
 def _learn(
@@ -351,20 +508,14 @@ def _learn(
     belief, statistics = tree.apply(lambda x: x[parents.parent], (belief, statistics))
     if all_forget:
         statistics = weighted(statistics, kept)
-    for factor, ports, member in lessons:
+    for member, whole, taught in lessons:
         index = member.astype(int)
         about, own = tree.apply(lambda x, i=index: x[np.arange(count), i], (belief, statistics))
         if not all_forget:
-            own = weighted(own, np.where(ports["whole"], kept, 1.0))
-        own = added(own, factor.parameter_message(**ports, **{factor.port: about}))
-        put = functools.partial(_put, index[:, None] == np.arange(members))
+            own = weighted(own, np.where(whole, kept, 1.0))
+        own = added(own, taught(prior[index], about, own))
+        put = functools.partial(merging.put, index[:, None] == np.arange(members))
         belief, statistics = tree.apply(
             put, (belief, statistics), prior[index].absorbed(own, about)
         )
     return prior[None].absorbed(statistics, belief) if all_forget else (belief, statistics)
-
-
-def _put(here: Array, old: Array, new: Array) -> Array:
-    """Replace one member of each hypothesis. Its axes are made one, to fill whole vectors."""
-    rows = np.broadcast_to(new, (len(old), *old.shape[2:])).reshape(len(old), 1, -1)
-    return np.where(here[..., None], rows, old.reshape(*old.shape[:2], -1)).reshape(old.shape)

@@ -36,7 +36,7 @@ from factorgraph.schedules.recurrence.stepper import Stepper
 from factorgraph.schedules.variational.online.hypotheses import BranchingUpdates
 from factorgraph.schedules.variational.online.series import is_exact, require_kept
 from factorgraph.schedules.variational.online.soft import SoftUpdates
-from factorgraph.schedules.variational.online.updates import Updates, deciders, divisible, formed
+from factorgraph.schedules.variational.online.updates import Updates, deciders, formed
 from factorgraph.template import Template
 from factorgraph.variables import Ref, Variable
 
@@ -57,7 +57,7 @@ class OnlineStep(sliced.SlicedProgram):
         total = Edge("total log evidence", Spec(), view=scalar("log_evidence"))
         tally = wire("add", np.add, [total, updates.evidence], total, bookkeeping=True)
         data, finite = set(), list[Any]([updates.evidence])
-        unready = set(divisible(template)) - problem.partial
+        unready = set(recurrence.how.divisible(problem)) - problem.partial
         for name in problem.observed:
             for slot in filter(grounding.is_real, grounding.slots(template.variables[name])):
                 data.add((reading := updates.port_inputs.data(slot)).edge)
@@ -156,7 +156,7 @@ class OnlineRecurrence(Recurrence[OnlineStep]):
 
     def program(self, problem: Problem, t: int) -> OnlineStep:
         """Return the step, which schedules that differ only in their forgetting share."""
-        template, usual = problem.template, formed(problem, problem.observed, ())
+        template, usual = problem.template, formed(problem, self.how, problem.observed, ())
         variables = (v for v in template.variables.values() if v.kind != "random")
         hidden = [v for v in variables if not usual.complete(v.name)]
         asked = (*sliced.lagged(template, hidden, self.lag), *(self.about or ()))
@@ -196,7 +196,7 @@ class OnlineRecurrence(Recurrence[OnlineStep]):
                 f"{late[0]!r} is hidden in this stream. To give it data, name it in the first "
                 "update, if only as None."
             )
-        unready = (name for name in divisible(problem.template) if name not in problem.partial)
+        unready = (name for name in self.how.divisible(problem) if name not in problem.partial)
         new = [name for name in unready if name in values and partly_missing(values[name])]
         return replace(problem, partial=problem.partial.union(new)) if new else problem
 
@@ -256,7 +256,9 @@ class OnlineRecurrence(Recurrence[OnlineStep]):
     def _formed(
         self, problem: Problem, given: Collection[str], partial: Collection[str]
     ) -> Problem:
-        form = formed(problem, given, partial, self.predicting and self.how.predicts_leaves)
+        form = formed(
+            problem, self.how, given, partial, self.predicting and self.how.predicts_leaves
+        )
         observed = {name: x._replace(batch=problem.batch) for name, x in form.observed.items()}
         return replace(form, observed=observed)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from factorgraph.data.problem import Problem
 from factorgraph.errors import ScheduleError, UnknownNameError
 from factorgraph.layout.sliced.timeline import CannotStretchError
+from factorgraph.options import require_count
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.collapse import Prune
 from factorgraph.schedules.recurrence.sliced import Questions
@@ -79,6 +80,11 @@ class Online(Schedule):
         chosen = self.weighted if isinstance(self.weighted, bool) else name in self.weighted
         return chosen or self.kept(name) == 1
 
+    def divisible(self, problem: Problem) -> list[str]:
+        """Return the variables whose readings, if partial, call for another form of the steps."""
+        reals = (v for v in problem.template.variables.values() if v.kind == "real")
+        return [variable.name for variable in reals if variable.size > 1]
+
     def updates(self, problem: Problem, role: str, asked: Questions = ()) -> Updates:
         """Return the sends of a step, for a ``"series"``, a ``"stream"`` or a ``"prediction"``.
 
@@ -118,6 +124,9 @@ class Hypotheses(Online):
     survivor the current state's members learn the whole reading, so none is ever blurred by another
     state's data. With room for every path the result is exact. Other options are as for `Online`.
 
+    Each path filters any hidden reals while it learns, and chooses at each step the states of any
+    other discrete variables, such as one that marks outliers.
+
     Parameters
     ----------
     keep
@@ -125,10 +134,18 @@ class Hypotheses(Online):
     on_demand
         Open states in order, as the data ask for them. The graph must treat them all alike.
         By default they open so if their priors are the same and the chain is `Sticky`.
+    merge
+        After this many steps in one state, pool it with any other if one set of parameters explains
+        the data of both better than two. By default states never merge.
+    retire
+        Forget a state that was used for fewer steps than this, once it has been idle ten times as
+        long. A state that merges or retires is free to open again.
     """
 
     keep: Any = 8
     on_demand: bool | None = None
+    merge: int | None = None
+    retire: int | None = None
 
     predicts_leaves = False
 
@@ -136,6 +153,19 @@ class Hypotheses(Online):
         super().__post_init__()
         if not isinstance(self.keep, Prune):
             object.__setattr__(self, "keep", Distinct(self.keep))
+        for name in ("merge", "retire"):
+            if getattr(self, name) is not None:
+                require_count(getattr(self, name), name, 1)
+
+    def divisible(self, problem: Problem) -> list[str]:
+        """Leave out those that only the filter of hidden reals reads, which takes any gaps."""
+        template = problem.template
+        hidden = {n for n, v in template.variables.items() if v.kind == "real"} - {
+            *problem.observed
+        }
+        reads = [{ref.variable.name for ref in factor.refs} for factor in template.factors]
+        unfiltered = {name for names in reads if hidden.isdisjoint(names) for name in names}
+        return [name for name in super().divisible(problem) if name in unfiltered]
 
     def _updates(self, problem: Problem, role: str, asked: Questions) -> Updates:
         return BranchingUpdates(problem, self, role, asked)

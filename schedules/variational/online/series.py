@@ -28,9 +28,12 @@ class SeriesBinding(Binding):
 
     def __init__(self, how: "Online", problem: Problem) -> None:
         problem.require_inputs()
-        gappy = (name for name in problem.values if not problem.complete(name))
+        divisible = how.divisible(formed(problem, how, problem.values, ()))
+        gappy = (
+            name for name in problem.values if name in divisible and not problem.complete(name)
+        )
         partial = [name for name in gappy if partly_missing(problem.values[name])]
-        form = formed(problem, problem.values, partial)
+        form = formed(problem, how, problem.values, partial)
         self.how, self.updates = how, how.updates(form, "series")
         self.runner = problem.template.bound(self.updates, functools.partial(self._runner, problem))
 

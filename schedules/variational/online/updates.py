@@ -47,13 +47,17 @@ if TYPE_CHECKING:
 
 
 def formed(
-    problem: Problem, given: Collection[str], partial: Collection[str], predicting: bool = False
+    problem: Problem,
+    how: "Online",
+    given: Collection[str],
+    partial: Collection[str],
+    predicting: bool = False,
 ) -> Problem:
     """Return a problem in the one form that serves all its steps, given which variables have data.
 
     Those count as known, and so do the leaves below them: a factor passes over a step at which it
-    lacks a value. Selectors stay hidden, with their data as evidence. So do leaves below a hidden
-    real and, when `predicting`, every variable that is the child of a factor at each step.
+    lacks a value. Selectors stay hidden, with their data as evidence. If the schedule predicts
+    leaves, so do those below a hidden real and, when `predicting`, every child of a factor.
     `partial` names those that must be ready for readings which lack only some components.
     """
     template, observed = problem.template, {}
@@ -70,6 +74,7 @@ def formed(
         if variable.kind != "random" and name not in latent:
             gappy = name in below if name in leaves else variable.kind == "discrete"
             gappy |= predicting and name in leaves | children
+            gappy &= how.predicts_leaves or variable.kind == "discrete"
             batch = problem.observed[name].batch if name in problem.observed else ()
             observed[name] = Observed(
                 batch, "any" if gappy and variable.kind != "input" else "none"
@@ -233,6 +238,8 @@ class Updates(ABC):
     grounding: Grounding
     #: Where the steps can be exact: the edge that counts readings that were passed over.
     lost: Edge | None = None
+    #: Whether a node that decides may read hidden reals.
+    decides_from_beliefs = False
 
     def __init__(
         self,
@@ -265,9 +272,11 @@ class Updates(ABC):
 
         self.problem = with_factors(problem, [*map(guarded, stood.template.factors)])
         nodes = deciders(template) if role == "stream" else []
-        if unseen := [node for node in nodes if hidden_reals(problem, node)]:
+        unseen = [node for node in nodes if hidden_reals(problem, node)]
+        if unseen and not self.decides_from_beliefs:
             raise ScheduleError(
-                f"{unseen[0]} decides from data, so give those from the first update."
+                f"{unseen[0]} decides from data, so give those from the first update, "
+                "or use schedules.Hypotheses()."
             )
         deciding = with_factors(problem, [Decider(node, parameters) for node in nodes])
         self.decisions = Grounding(deciding, self.line.shape, self.line.length).instances
@@ -331,12 +340,6 @@ class Updates(ABC):
         if passive:
             raise ScheduleError(f"{factor} reads a hidden real, so it cannot be passive.")
         return "expected"
-
-
-def divisible(template: Template) -> list[str]:
-    """Return the variables whose readings, if partial, call for another form of the steps."""
-    reals = (v for v in template.variables.values() if v.kind == "real")
-    return [variable.name for variable in reals if variable.size > 1]
 
 
 def deciders(template: Template) -> list[Factor]:

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import factorgraph as fg
-from factorgraph import models
+from factorgraph import models, nodes, schedules
 from factorgraph.models.demos import mosaic as demo
 from factorgraph.models.mosaic import Beam, Trial, track
 from factorgraph.models.plants.switching import FIRST_ORDER, MASSES, TWO_AXES, SwitchingPlant
@@ -36,6 +36,42 @@ def test_the_default_finds_three_regimes_and_tracks(regimes, changes):
     assert trial.used == 3 and trial.accuracy > 0.97 and trial.rmse < 0.002
 
 
+@pytest.mark.parametrize(
+    ("changes", "error"),
+    [({"sensor_noise": 10.0}, 0.002), ({"outliers": 0.01}, 0.0012), ({"velocities": False}, 0.002)],
+)
+def test_rough_sensors_need_no_retuning(changes, error):
+    trial = track(*pair(plant=changes))
+    assert trial.used == 3 and trial.accuracy > 0.93 and trial.rmse < error
+
+
+def test_the_sensors_noise_is_learned_and_a_wild_reading_is_passed_over():
+    mosaic, plant = pair(plant={"sensor_noise": 10.0})
+    inputs(mosaic, plant, 190)
+    beliefs = mosaic.stream.beliefs
+    learned = [beliefs[f"{x}_noise"].noise_cov[0].item() ** 0.5 for x in ("position", "velocity")]
+    assert learned == pytest.approx([1e-3, 2e-2], rel=0.2)
+    mosaic.act(plant.measure() + np.array([0.0, 5.0]))
+    beliefs = mosaic.stream.beliefs
+    assert beliefs["wild"].probs.sel(wild="none") < 0.01
+    assert beliefs["velocity"].mean.item() == pytest.approx(plant.state[1], abs=0.05)
+
+
+def test_a_real_jump_of_position_is_not_wild_for_ever():
+    mosaic, plant = pair()
+    inputs(mosaic, plant, 100)
+    plant.state[0] += 0.3
+    inputs(mosaic, plant, 90)
+    assert plant.state[0] == pytest.approx(plant.target[plant.time, 0], abs=0.001)
+
+
+def test_the_papers_system_holds_its_input_through_a_gap():
+    mosaic, plant = pair(system="bayes")
+    assert mosaic.act(None) == 0
+    last = inputs(mosaic, plant, 5)[-1]
+    assert mosaic.act([0.1, np.nan]) == last and mosaic.act(plant.measure()) != last
+
+
 @pytest.mark.parametrize("system", ["bayes", "map"])
 def test_the_papers_system_mostly_finds_three_regimes(system):
     trials = [track(*pair(seed=seed, system=system)) for seed in range(3)]
@@ -43,9 +79,29 @@ def test_the_papers_system_mostly_finds_three_regimes(system):
     assert np.median([trial.rmse for trial in trials]) < 0.004
 
 
-def test_the_default_follows_its_equations():
+class Measured(Beam):
+    """The same modules and control, on a state that is taken as measured."""
+
+    def graph(self, task, rng):
+        g = fg.Graph()
+        t = task.terms(g, [task.reading(g)], centred=True)
+        module, predictor = g.discrete("module", 6, "time"), g.random("predictor", "modules")
+        chosen = fg.select(predictor, module)
+        return g.add(
+            nodes.MatrixNormalWishart(predictor, 0.0, 0.001, 2.0, 0.02),
+            nodes.Categorical(module.first, np.full(6, 1 / 6)),
+            nodes.Sticky(module, 0.005),
+            nodes.Regression(t.change, chosen, on=[*t.before, 1.0, t.last_input]),
+            nodes.Aim(t.u, chosen, [*t.now, 1.0], t.wanted, 0.5 * t.dither, 20.0, 200.0),
+        )
+
+    def schedule(self, task):
+        return schedules.Hypotheses(np.exp(-0.001), weighted=True)
+
+
+def test_on_a_measured_state_the_method_follows_its_equations():
     """A plain transcription of the method, with lists of hypotheses and scalar statistics."""
-    mosaic, plant = pair(plant={"dwell": 0.15})
+    mosaic, plant = pair(plant={"dwell": 0.15}, system=Measured())
     target, rng = plant.target, np.random.default_rng(7)
     centre = np.array([target[:, 0].mean(), 0])
     unit, sy = (

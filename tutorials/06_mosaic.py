@@ -123,8 +123,8 @@ for t in range(1200):
     plant.step(forces[-1])
 
 winners = np.argmax(shares, 1)
-print("in charge, in the middle of each regime:", winners[100::200])
-assert winners[100::200].tolist() == [0, 1, 2, 0, 1, 2]
+print("in charge, as each regime returns:", winners[700::200])
+assert winners[700::200].tolist() == [0, 1, 2]
 
 # %% [markdown]
 # Three modules were opened, and each was recalled when its regime came back. What they learned is

@@ -130,7 +130,7 @@ class SwitchingPlant:
             self.axes,
             self.state + self._sensor * self._rng.standard_normal(len(self.state)),
         )
-        if self._outliers and (wild := self._wild.random(n) < self._outliers).any():
+        if self._outliers and np.any(wild := self._wild.random(n) < self._outliers):
             reading[-n:] += wild * self._wild.normal(0.0, self.target[:, -n:].std(0))
         if not self._velocities:
             reading[n:] = np.nan

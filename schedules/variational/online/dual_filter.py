@@ -65,7 +65,7 @@ class Filtered(NamedTuple):
             elif _weights(name) in self.sources:
                 same = same & (before == members[name])
         same = np.expand_dims(same, (-2, -1))
-        roots = {PAST: np.where(same, self.sources[PAST], self.root)}
+        roots: dict[Any, Array] = {PAST: np.where(same, self.sources[PAST], self.root)}
         for name in members:
             own = (s for s in (_weights(name), _earlier(name), _means(name)) if s in self.sources)
             roots |= {s: np.where(same, self.sources[s], 0.0) for s in own}
@@ -142,7 +142,7 @@ def log_predictive(errors: Sequence[Gaussian], beliefs: Mapping[str, RegressionB
     return np.where(doubt > 1e-6, heavy, normal)
 
 
-class Outcome(NamedTuple):
+class DualUpdate(NamedTuple):
     """The reals given the readings, what each regression learns, and whether anything was read."""
 
     moments: Moments
@@ -153,7 +153,7 @@ class Outcome(NamedTuple):
 
 def update(
     reals: Gaussian, errors: Sequence[Gaussian], beliefs: Mapping[str, RegressionBelief], kept: int
-) -> Outcome:
+) -> DualUpdate:
     """Condition on the readings. The `sources` are those of the first `kept` components."""
     miss, rows, seen = _seen(stack(errors) if errors else gaussian(np.full(1, np.nan)))
     m, d = miss.shape[-1], reals.size
@@ -163,7 +163,7 @@ def update(
             wider = _widening(miss, _standard_rows(rows, beliefs), name)[..., None, None]
             rows[name], noise_roots[name] = wider * rows[name], wider * noise_roots[name]
     weights = {_weights(k): belief for k, belief in beliefs.items() if belief.mean.shape[-1]}
-    depth = dict.fromkeys([PAST, *map(_earlier, beliefs), *map(_means, beliefs)], 1)
+    depth: dict[Any, int] = dict.fromkeys([PAST, *map(_earlier, beliefs), *map(_means, beliefs)], 1)
     depth |= {s: root.shape[-2] for s, root in (reals.roots | rows).items()}
     noises = [source for source in depth if source not in {*weights, *map(_means, beliefs)}]
 
@@ -196,7 +196,7 @@ def update(
         (n, p), root, source = belief.mean.shape[-2:], noise_roots[name], _weights(name)
         shift, information = np.zeros((n, 0)), np.zeros((0, 0))
         noise, revealed = np.matvec(reach[name], surprise), reach[name] @ inverse @ reach[name].mT
-        squares, least = outer(noise, noise), 0.0
+        squares, least = outer(noise, noise), np.zeros(())
         if p:
             moved = _split(np.matvec(design[source], surprise)[..., None], n)[..., 0]
             shift = root.mT @ moved @ belief.spread
@@ -226,7 +226,7 @@ def update(
             (parts.pop(name) + parts.pop(earlier))[..., :kept, :kept]
         )
     sources[PAST] = linalg.cholesky(total([*parts.values()], None)[..., :kept, :kept])
-    return Outcome(moments, sources, corrections, seen.any(-1))
+    return DualUpdate(moments, sources, corrections, seen.any(-1))
 
 
 def _standard_rows(

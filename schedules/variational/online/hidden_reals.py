@@ -56,6 +56,10 @@ class HiddenReals:
         self.names = {each: f"noise {i}" for i, each in enumerate(instances)}
         for each in instances:
             _require_gaussian(each)
+            if any(ref.variable.name in grounding.template.periods for ref in each.factor.refs):
+                raise ScheduleError(
+                    f"Hypotheses do not wrap angles, as {each} needs. Use schedules.Online()."
+                )
         slots = (slot for variable in grounding.hidden for slot in grounding.slots(variable))
         self._current = [slot for slot in slots if grounding.is_real(slot)]
         every = [*read, *(slot for each in instances for slot in each.reals)]

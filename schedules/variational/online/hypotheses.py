@@ -154,13 +154,18 @@ class BranchingUpdates(Updates):
             for slot in map(old.current.older, range(old.lag or 0))
             if slot != self.chain
         }
-        self._usage = None
+        self._usage, self._spans = None, Edge("steps to merge and to retire", Spec((2,)))
         if how.merge is not None or how.retire is not None:
             like = {"steps": Spec((count, self.chain.size))}
             self._usage = Edge("use of states", like, problem.batch, view=BY_HYPOTHESIS)
         users = [*grounding.instances, *self.decisions]
         cuts = {0, 1, *(t for each in users for t in (each.steps.start, each.steps.stop))}
         self.bodies = [(t, self._step(t)) for t in sorted(cuts - {self.line.length})]
+
+    def constants(self, problem: Problem, how: Any) -> dict[Edge, Tree]:
+        """Also return the steps after which states merge, and below which they retire."""
+        spans = np.array([how.merge or np.inf, how.retire or 0.0], float)
+        return super().constants(problem, how) | ({self._spans: spans} if self._usage else {})
 
     def initial(self, problem: Problem, constants: Mapping[Edge, Tree]) -> dict[Edge, Tree]:
         """Return the priors, and one hypothesis that has opened nothing."""
@@ -331,14 +336,12 @@ class BranchingUpdates(Updates):
         memories = [m for m in self.memories.values() if _by_state(m.parameter, self.chain)]
         learned = [merging.Members(m.belief, m.statistics) for m in memories]
 
-        def rule(paths: Any, parents: Parents, usage: Any, priors: Any, learned: Any) -> Tree:
+        def rule(parents: Parents, spans: Array, usage: Any, *more: Any) -> Tree:
             steps = usage["steps"][parents.parent]
-            paths, steps, learned = merging.reviewed(
-                self.how.merge, self.how.retire, paths, steps, priors, learned
-            )
+            paths, steps, learned = merging.reviewed(spans[0], spans[1], steps, *more)
             return paths, {"steps": steps}, learned
 
-        args = [self.paths, parents, usage, [m.prior for m in memories], learned]
+        args = [parents, self._spans, usage, self.paths, [m.prior for m in memories], learned]
         return wire("merge and retire", rule, args, (self.paths, usage, learned))
 
     def _history_parts(self, states: Array) -> dict[str, Any]:

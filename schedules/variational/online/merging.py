@@ -24,10 +24,10 @@ class Members(NamedTuple):
 
 
 def reviewed(
-    merge: int | None,
-    retire: int | None,
-    paths: Any,
+    merge: Array,
+    retire: Array,
     usage: Array,
+    paths: Any,
     priors: Sequence[Conjugate],
     learned: Sequence[Members],
 ) -> tuple[Any, Array, Sequence[Members]]:
@@ -37,13 +37,12 @@ def reviewed(
     """
     states = np.arange(usage.shape[1])
     here = states == paths.state[:, None]
-    fading = ~here & (usage < (retire or 0))
+    fading = ~here & (usage < retire)
     usage = np.where(fading & (usage > 0), np.maximum(usage - 1 / PATIENCE, 1e-9), usage + here)
 
     def review() -> tuple[Any, Array, Sequence[Members]]:
-        state, left, found = paths.state, np.where(usage < 1e-6, 0.0, usage), learned
-        if merge is not None:
-            state, left, found = _merged(merge, paths, left, priors, learned)
+        left = np.where(usage < 1e-6, 0.0, usage)
+        state, left, found = _merged(merge, paths, left, priors, learned)
         vacated = (left == 0) & (usage > 0)
         found = [
             tree.apply(
@@ -67,7 +66,7 @@ def put(here: Array, old: Array, new: Array) -> Array:
 
 
 def _merged(
-    least: int, paths: Any, usage: Array, priors: Sequence[Conjugate], learned: Sequence[Members]
+    least: Array, paths: Any, usage: Array, priors: Sequence[Conjugate], learned: Sequence[Members]
 ) -> tuple[Array, Array, Sequence[Members]]:
     """Pool the current state with another, if one set of parameters explains both better.
 

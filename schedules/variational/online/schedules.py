@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from factorgraph.data.problem import Problem
 from factorgraph.errors import ScheduleError, UnknownNameError
@@ -95,8 +95,7 @@ class Online(Schedule):
             for name in option if isinstance(option, Collection) else ():
                 if name not in template.random:
                     raise UnknownNameError("random parameter", name, template.random)
-        # The shares are run-time numbers, so schedules that differ only in them share a program.
-        structure = replace(self, forgetting=0.5, weighted=[*filter(self.weighs, template.random)])
+        structure = self._structure(template.random)
         plates = [problem.axes.sizes[dim] for dim in template.dims if dim != "time"]
         try:
             key = (structure, role, str(asked), problem.form, *plates)
@@ -111,6 +110,10 @@ class Online(Schedule):
     def recurrence(self) -> OnlineRecurrence:
         """Return the step that a stream runs."""
         return OnlineRecurrence(self)
+
+    def _structure(self, random: Iterable[str]) -> Self:
+        """Return the schedule without its run-time numbers, so that others share its program."""
+        return replace(self, forgetting=0.5, weighted=[*filter(self.weighs, random)])
 
     def _updates(self, problem: Problem, role: str, asked: Questions) -> Updates:
         return SoftUpdates(problem, self, role, asked)
@@ -166,6 +169,9 @@ class Hypotheses(Online):
         reads = [{ref.variable.name for ref in factor.refs} for factor in template.factors]
         unfiltered = {name for names in reads if hidden.isdisjoint(names) for name in names}
         return [name for name in super().divisible(problem) if name in unfiltered]
+
+    def _structure(self, random: Iterable[str]) -> Self:
+        return replace(super()._structure(random), merge=self.merge and 1, retire=self.retire and 1)
 
     def _updates(self, problem: Problem, role: str, asked: Questions) -> Updates:
         return BranchingUpdates(problem, self, role, asked)

@@ -161,7 +161,7 @@ class HiddenReals:
             {k: np.zeros(x.shape) + sources.get(k, 0.0) for k, x in like.sources.items()},
             {k: np.zeros(x.shape) + members.get(k, -1.0) for k, x in like.members.items()},
         )
-        lessons = {k: x._make(map(each, x, (2, 2, 0, 2))) for k, x in corrections.items()}
+        lessons = {k: type(x)(*map(each, x, (2, 2, 0, 2))) for k, x in corrections.items()}
         return kept, moments, {"corrections": lessons, "read": each(read, 0)}
 
 

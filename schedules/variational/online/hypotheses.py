@@ -121,7 +121,8 @@ class BranchingUpdates(Updates):
         super().__init__(problem, how, role, asked, (count,))
         self.grounding = grounding = Grounding(self.problem, self.line.shape, self.line.length)
         self.port_inputs = OnlineInputs(grounding, {})
-        self.chain, *self._others = _discretes(grounding, self.decisions)
+        discretes = tuple(_discretes(grounding, self.decisions))
+        self.chain, self._others = discretes[0], discretes[1:]
         states = math.prod(shape((self.chain, *self._others)))
         if count * states > MOST_BRANCHES:
             raise ScheduleError(
@@ -144,7 +145,8 @@ class BranchingUpdates(Updates):
         self.answers = {v.name: Answer(arrangement, [v], False) for v in grounding.hidden}
         self.answers |= sliced.answers(arrangement, asked)
         self._queries = [query for answer in self.answers.values() for query in answer.queries]
-        read = [slot for each in (*self._queries, *self.decisions) for slot in each.reals]
+        read = [slot for each in self._queries for slot in each.reals]
+        read += [slot for each in self.decisions for slot in each.reals]
         self._reals = HiddenReals(grounding, read, count, problem.batch) if read else None
         #: Each hypothesis's states, as far back as is asked. The chain's latest is in `paths`.
         self._history = {
@@ -311,7 +313,7 @@ class BranchingUpdates(Updates):
         active: Sequence[Instance],
         port_inputs: PathInputs,
         parents: Edge,
-        corrections: Edge | None,
+        corrections: Any,
     ) -> Send:
         modes, lessons = (self._axis,), []
         for each in active if self.role != "prediction" else ():

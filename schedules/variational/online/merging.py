@@ -19,7 +19,7 @@ PATIENCE = 10
 class Members(NamedTuple):
     """One parameter's beliefs and statistics, with leading axes (hypothesis, state)."""
 
-    belief: Conjugate
+    belief: Any
     statistics: Tree
 
 

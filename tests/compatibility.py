@@ -445,10 +445,11 @@ def plan(case, schedule):
 
 
 def control(case, schedule):
-    measured, reading = ("x", 1.0) if case.data is None else ("y", case.data[0])
+    direct = case.data is None or isinstance(case, Conjugate)  # no reading there depends on x
+    measured, reading = ("x", 1.0) if direct else ("y", case.data[0])
     pilot = fg.Controller(case.graph(True), "u", 2, measured=measured, compiled=False)
     action = np.ravel(pilot.act(reading))
-    state = reading if case.data is None else case.oracle(steps=1).beliefs["x"]
+    state = reading if direct else case.oracle(steps=1).beliefs["x"]
     judged(action, [-0.4 * state], False)
     return "yes"
 

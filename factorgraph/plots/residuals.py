@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from factorgraph.autocorrelation import FEWEST, autocorrelation, by_series, usual_lags
 from factorgraph.errors import DataError
 from factorgraph.options import require_count
 from factorgraph.plots.beliefs import MOST_SERIES
 from factorgraph.plots.canvas import canvas, drawn, literal
-from factorgraph.results.residuals import FEWEST, autocorrelation, by_series, usual_lags
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:

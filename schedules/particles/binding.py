@@ -18,6 +18,7 @@ from factorgraph.engine.wiring import wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, ImpossibleEvidenceError, ScheduleError
 from factorgraph.expressions import Affine
+from factorgraph.factor import Factor
 from factorgraph.families import Arrays, scalar
 from factorgraph.families.gaussian import MixtureFamily
 from factorgraph.layout.sliced import timeline
@@ -49,7 +50,8 @@ class ParticleRunner(Runner):
     def __init__(self, program: Program, n: int = 1) -> None:
         super().__init__(program)
         for i, send in enumerate(program.sends):
-            self._efforts[i] *= 1 + n // 10 if getattr(send.source, "runs_users_code", False) else 1
+            if isinstance(send.source, Factor) and send.source.runs_users_code:
+                self._efforts[i] *= 1 + n // 10
 
 
 class ParticleBinding(ChainBinding):

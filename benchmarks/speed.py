@@ -79,7 +79,7 @@ def line(found):
     if ratio < (found["target"] or 0):
         target += ", missed" if ratio >= 1 else ", the peer wins"
     cells = [found["name"], found["peer"], readable(found["theirs"]), readable(found["ours"])]
-    cells += [f"{ratio:.1f}x", target, f"{found['cold']:.2f} s"]
+    cells += [f"{ratio:.{1 if ratio > 0.2 else 3}f}x", target, f"{found['cold']:.2f} s"]
     return "| " + " | ".join([*cells, f"{found['peak'] / 1e6:.1f} MB"]) + " |"
 
 

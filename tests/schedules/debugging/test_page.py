@@ -252,7 +252,9 @@ def test_the_address_keeps_the_place_through_a_reload_and_the_back_button(browse
     browser.evaluate("new Promise((done) => setTimeout(done, 400))")
     assert browser.evaluate("location.hash") == "#24"
     browser.click(".chip", "this edge")
-    browser.load("Page.reload")
+    assert "follow=" in browser.evaluate("location.hash")
+    # From within, since the browser's own reload could overtake the news of that address.
+    browser.load("Runtime.evaluate", expression="location.reload()")
     assert (browser.text("#title"), browser.text("[aria-pressed=true].chip")) == (
         titles[23],
         "this edge",

@@ -24,7 +24,7 @@ from .planning.beliefs import DualControl as DualControl
 from .planning.beliefs import PointBased as PointBased
 from .planning.iterated import Iterated as Iterated
 from .routing import Exact as Exact
-from .variational.online.hypotheses import Distinct as Distinct
+from .variational.online.hypothesis_rules import Distinct as Distinct
 from .variational.online.schedules import Hypotheses as Hypotheses
 from .variational.online.schedules import Online as Online
 from .variational.schedule import Variational as Variational

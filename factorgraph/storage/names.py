@@ -95,7 +95,7 @@ STORED = {
     "ExpectationPropagation": "schedules.loopy.schedules:ExpectationPropagation",
     "Loopy": "schedules.loopy.schedules:Loopy",
     "SumProduct": "schedules.loopy.sum_product:SumProduct",
-    "Distinct": "schedules.variational.online.hypotheses:Distinct",
+    "Distinct": "schedules.variational.online.hypothesis_rules:Distinct",
     "Hypotheses": "schedules.variational.online.schedules:Hypotheses",
     "Online": "schedules.variational.online.schedules:Online",
     "Particles": "schedules.particles.schedule:Particles",

@@ -3,14 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine import linalg, tree
+from factorgraph.engine import tree
 from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import Derived, wire
@@ -21,25 +20,22 @@ from factorgraph.families.gaussian import MixtureFamily
 from factorgraph.layout.sliced.answers import Answer, Arrangement
 from factorgraph.layout.sliced.families import SlotNaming
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Slot
-from factorgraph.layout.sliced.messages import Joint, shape
+from factorgraph.layout.sliced.messages import shape
 from factorgraph.layout.wrapper import layers
-from factorgraph.messages import mixture
-from factorgraph.messages.conjugate import Conjugate, added, weighted
-from factorgraph.messages.discrete import Axes, Weights, align
-from factorgraph.messages.gaussian import Moments
+from factorgraph.messages.conjugate import Conjugate
+from factorgraph.messages.discrete import Axes, align
 from factorgraph.results.beliefs import Axis
-from factorgraph.schedules.collapse import Prune
 from factorgraph.schedules.recurrence import sliced
 from factorgraph.schedules.variational import starts
 from factorgraph.schedules.variational.expected_factors import (
     Evidence,
-    ExpectedFactor,
     expected_factor,
     hidden_reals,
 )
+from factorgraph.schedules.variational.online import hypothesis_rules as rules
 from factorgraph.schedules.variational.online import merging
-from factorgraph.schedules.variational.online.dual_filter import Correction
 from factorgraph.schedules.variational.online.hidden_reals import BY_HYPOTHESIS, HiddenReals
+from factorgraph.schedules.variational.online.hypothesis_rules import HypothesisStates, Parents
 from factorgraph.schedules.variational.online.updates import Memory, OnlineInputs, Updates, child_of
 from factorgraph.schedules.variational.parameters import RandomParameter, random_port
 from factorgraph.variables import TIME, Ref
@@ -49,44 +45,6 @@ if TYPE_CHECKING:
 
 #: The most hypotheses times states. Pruning compares every pair of them, at every step.
 MOST_BRANCHES = 4096
-
-
-class HypothesisStates(NamedTuple):
-    """For each hypothesis: its state, how many states it has opened, and the steps since a switch.
-
-    The heaviest comes first. An unused place has a log weight of -inf.
-    """
-
-    log_weight: Array
-    state: Array
-    opened: Array
-    age: Array
-
-
-@dataclass(frozen=True)
-class Distinct(Prune):
-    """Prune, after keeping only the heaviest of any hypotheses that are nearly the same.
-
-    Those are in one state, have opened as many, and switched about as long ago: within a factor of
-    two, or both at least `horizon` steps. They also agree on any other discrete variables at
-    this step. Otherwise variations on one story crowd out all others.
-    """
-
-    horizon: int = 16
-
-    def thinned(self, paths: HypothesisStates, choices: int = 1) -> Array:
-        """Return the log weights, with -inf for each hypothesis that a better one stands for.
-
-        The hypotheses come in runs, of one for each of the other variables' `choices`.
-        """
-        doublings = 2 ** np.arange(int(self.horizon).bit_length())
-        state, opened, age = (x.reshape(-1, choices)[:, 0] for x in paths[1:])
-        era = (age[:, None] >= doublings).sum(-1)
-        places, weights = np.arange(len(era)), paths.log_weight.reshape(-1, choices).T
-        key = (state * (len(era) + 1) + opened) * (len(doublings) + 1) + era
-        own, other = weights[:, None], weights[..., None]
-        better = (other > own) | ((other == own) & (places[:, None] < places))
-        return np.where(((key[:, None] == key) & better).any(1), -np.inf, weights).T.reshape(-1)
 
 
 class PathInputs(OnlineInputs):
@@ -234,7 +192,7 @@ class BranchingUpdates(Updates):
             belief = Edge(f"belief({query.name})", view=view)
             args = [self.paths, [path[slot] for slot in slots], part(query.reals)]
             sends.append(
-                wire("sum over hypotheses", functools.partial(_marginal, slots), args, belief)
+                wire("sum over hypotheses", functools.partial(rules.marginal, slots), args, belief)
             )
             sends += query.then(belief, None)
         if self._history:
@@ -268,14 +226,16 @@ class BranchingUpdates(Updates):
                 wire("log density", lambda x: x + np.zeros(shape(modes)), [density], scores[-1]),
             ]
         for slot in self._others:
-            scores.append(Derived(_agrees, port_inputs.states(slot, modes), port_inputs.data(slot)))
+            scores.append(
+                Derived(rules.agrees, port_inputs.states(slot, modes), port_inputs.data(slot))
+            )
         readers = (e for e in active if expected_factor(e.factor) and child_of(e) != self.chain)
         learning = any(self.chain in each.discretes for each in readers)
-        rule = functools.partial(_branch, shape(modes), learning, t > 0)
+        rule = functools.partial(rules.branch, shape(modes), learning, t > 0)
         args = [self.paths, moves, scores, self.port_inputs.data(self.chain), self._usage]
         branches = Edge("branches", view=self._family)
         sends.append(wire("branch and weigh", rule, args, (branches, self.evidence)))
-        rule = functools.partial(_prune, self.how.keep, math.prod(shape(self._others)))
+        rule = functools.partial(rules.prune, self.how.keep, math.prod(shape(self._others)))
         label = f"choose by {self.how.keep}"
         return [*sends, wire(label, rule, [branches, self.paths], (self.paths, parents))]
 
@@ -298,7 +258,7 @@ class BranchingUpdates(Updates):
         factor = instance.factor
         rule, ports = factor.rules.log_density, port_inputs.ports(instance, modes, {})
         if any(layer.opens_states for layer in layers(factor)):
-            opened = Derived(_opened, self.paths, self.port_inputs.data(self.chain))
+            opened = Derived(rules.open_count, self.paths, self.port_inputs.data(self.chain))
             ports["opened"] = Derived(lambda x: align(x, modes[:1], modes), opened)
         edge = Edge(str(instance), view=self._table(modes))
         sends.append(wire("log density", lambda ports: rule(**ports), [ports], edge, source=factor))
@@ -321,16 +281,22 @@ class BranchingUpdates(Updates):
             if factor is None or factor.parameter is not memory.parameter:
                 continue
             if self._reals and each.reals:
-                lesson, given = functools.partial(_filtered, self._reals.names[each]), corrections
+                lesson, given = (
+                    functools.partial(rules.filtered_lesson, self._reals.names[each]),
+                    corrections,
+                )
             else:
                 given = port_inputs.ports(each, modes, {})
                 del given[factor.port]  # the belief is the parent's, which the rule looks up itself
-                lesson = functools.partial(_observed, factor)
+                lesson = functools.partial(rules.observed_lesson, factor)
             lessons.append(Derived(lesson, given, port_inputs.member(each, modes)))
         # Only the members that learn need solving again, unless all of them forget.
         all_forget = self.role != "prediction" and not memory.weighted
         args = [memory.prior, memory.belief, memory.statistics, memory.forgetting, parents, lessons]
-        outputs, rule = (memory.belief, memory.statistics), functools.partial(_learn, all_forget)
+        outputs, rule = (
+            (memory.belief, memory.statistics),
+            functools.partial(rules.learn, all_forget),
+        )
         return wire("inherit, and learn", rule, args, outputs, source=memory.parameter.node)
 
     def _review(self, usage: Edge, parents: Edge) -> Send:
@@ -352,37 +318,6 @@ class BranchingUpdates(Updates):
     def _parts(self, message: "HypothesisStates | Parents") -> dict[str, Any]:
         axis = Axis("hypothesis", range(len(message.state)))
         return {name: self._labels.array(x, (), axis) for name, x in message._asdict().items()}
-
-
-class Parents(NamedTuple):
-    """For each hypothesis: the one that it continues, that one's state, and its other choices."""
-
-    parent: Array
-    state: Array
-    others: Array
-
-
-class Lesson(NamedTuple):
-    """The member that each hypothesis picks, and whether a reader has anything to teach it.
-
-    `statistics` takes the member's prior, its belief, and its statistics so far.
-    """
-
-    member: Array
-    whole: Array
-    statistics: Callable[[Any, Any, Tree], Tree]
-
-
-def _observed(factor: ExpectedFactor, ports: dict[str, Any], member: Array) -> Lesson:
-    def statistics(prior: Conjugate, belief: Conjugate, so_far: Tree) -> Tree:
-        return factor.parameter_message(**ports, **{factor.port: belief})
-
-    return Lesson(member, ports["whole"], statistics)
-
-
-def _filtered(name: str, found: Mapping[str, Any], member: Array) -> Lesson:
-    correction: Correction = found["corrections"][name]
-    return Lesson(member, found["read"], correction.statistics)
 
 
 def _discretes(grounding: Grounding, decisions: Sequence[Instance]) -> list[Slot]:
@@ -420,107 +355,3 @@ def _by_state(parameter: RandomParameter, chain: Slot) -> bool:
             f"selected by the current {chain.name!r} alone."
         )
     return True
-
-
-def _opened(paths: HypothesisStates, label: Array) -> Array:
-    """Return how many states each hypothesis has open. Data that name a state open it."""
-    return np.maximum(paths.opened, label + 1)
-
-
-def _agrees(state: Array, label: Array) -> Array:
-    return np.where((label < 0) | (state == label), 0.0, -np.inf)
-
-
-def _branch(
-    lead: tuple[int, ...],
-    learning: bool,
-    moving: bool,
-    paths: HypothesisStates,
-    moves: Sequence[Array],
-    scores: Sequence[Array],
-    label: Array,
-    usage: Mapping[str, Array] | None,
-) -> tuple[HypothesisStates, Array]:
-    """Return every hypothesis continued into every state, and the log evidence of the step."""
-    rest = (None,) * (len(lead) - 2)
-    state, opened = np.arange(lead[1])[(..., *rest)], _opened(paths, label)[:, None, *rest]
-    before = tree.apply(lambda x: x[:, None, *rest], paths)
-    prior = sum(moves, np.zeros(lead[:2] + (1,) * len(rest)))
-    # The vacant states are all alike, so the first stands for them all.
-    vacant, first = state >= opened, opened
-    if usage is not None:
-        vacant = vacant | ((usage["steps"][(..., *rest)] == 0) & (label < 0))
-        first = np.where(vacant, state, lead[1]).min(1, keepdims=True)
-    fresh = linalg.logsumexp(np.where(vacant, prior, -np.inf), 1, keepdims=True)
-    prior = np.where(vacant, np.where(state == first, fresh, -np.inf), prior)
-    weights = sum(scores, before.log_weight + prior)
-    weights = np.where((label < 0) | (state == label), weights, -np.inf)
-    stays = (state == before.state) | (not moving)
-    found = HypothesisStates(
-        weights,
-        state,
-        np.maximum(opened, state + 1) if learning else opened,
-        np.where(stays, before.age + int(moving), 1),
-    )
-    flat = tree.apply(lambda x: np.broadcast_to(x, lead).reshape(-1), found)
-    return flat, linalg.logsumexp(flat.log_weight, 0)
-
-
-def _prune(
-    policy: Prune, choices: int, branches: HypothesisStates, before: HypothesisStates
-) -> tuple[HypothesisStates, Parents]:
-    """Keep the best branches. Each state has one for each of the other variables' `choices`."""
-    others = np.arange(len(branches.state)) % choices
-    weights = (
-        policy.thinned(branches, choices) if isinstance(policy, Distinct) else branches.log_weight
-    )
-    kept = policy.groups(weights, None) == np.arange(policy.k)[:, None]  # type: ignore[arg-type]
-    chosen = np.where(kept, np.arange(len(weights)), 0).sum(-1)
-    weights = np.where(kept, weights, -np.inf).max(-1)
-    paths = tree.apply(lambda x: np.where(kept, x, 0).sum(-1), branches)
-    parent = chosen // (len(branches.state) // policy.k)
-    paths = paths._replace(log_weight=weights - linalg.logsumexp(weights, 0))
-    return paths, Parents(parent, before.state[parent], np.where(kept, others, 0).sum(-1))
-
-
-def _marginal(
-    slots: Axes, paths: HypothesisStates, states: Sequence[Array], reals: Moments | None
-) -> Joint:
-    """Return the joint belief about some discrete slots and reals, given each hypothesis's."""
-    joint, lead = np.zeros(len(paths.state), int), shape(slots)
-    for slot, state in zip(slots, states, strict=True):
-        joint = joint * slot.size + state
-    here = joint[:, None] == np.arange(math.prod(lead))
-    shares = np.where(here, np.exp(paths.log_weight)[:, None], 0.0)
-    weights = Weights(slots, shares.sum(0).reshape(lead)) if slots else None
-    if reals is None:
-        return Joint(weights, None)
-    parts = Moments(reals.mean[:, None], reals.cov[:, None])
-    mean, cov, _ = mixture.match(mixture.shares(shares, (0,)), parts, (0,))
-    return Joint(weights, Moments(mean.reshape(*lead, -1), cov.reshape(lead + cov.shape[-2:])))
-
-
-def _learn(
-    all_forget: bool,
-    prior: Conjugate,
-    belief: Conjugate,
-    statistics: Tree,
-    kept: Array,
-    parents: Parents,
-    lessons: Sequence[Lesson],
-) -> tuple[Conjugate, Tree]:
-    count, members = tree.leaves(statistics)[0].shape[:2]
-    belief, statistics = tree.apply(lambda x: x[parents.parent], (belief, statistics))
-    if all_forget:
-        statistics = weighted(statistics, kept)
-    for member, whole, taught in lessons:
-        index = member.astype(int)
-        about, own = tree.apply(lambda x, i=index: x[np.arange(count), i], (belief, statistics))
-        if not all_forget:
-            own = weighted(own, np.where(whole, kept, 1.0))
-        own = added(own, taught(prior[index], about, own))
-        put = functools.partial(merging.put, index[:, None] == np.arange(members))
-        belief, statistics = tree.apply(
-            put, (belief, statistics), prior[index].absorbed(own, about)
-        )
-    return prior[None].absorbed(statistics, belief) if all_forget else (belief, statistics)

@@ -13,7 +13,8 @@ from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.collapse import Prune
 from factorgraph.schedules.recurrence.sliced import Questions
 from factorgraph.schedules.variational.expected_factors import EVIDENCE
-from factorgraph.schedules.variational.online.hypotheses import BranchingUpdates, Distinct
+from factorgraph.schedules.variational.online.hypotheses import BranchingUpdates
+from factorgraph.schedules.variational.online.hypothesis_rules import Distinct
 from factorgraph.schedules.variational.online.recurrence import OnlineRecurrence
 from factorgraph.schedules.variational.online.series import SeriesBinding
 from factorgraph.schedules.variational.online.soft import SoftUpdates

@@ -4,7 +4,9 @@ It takes a tenth of the time of rotating the rows, and loses twice as many digit
 that loss as it goes, and declines where it is too great.
 """
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ PROBES = 2
 SIDES = 1 + PROBES
 #: From this many variables on, LAPACK's triangular inverse repays the import of SciPy.
 MANY_CELLS = 2000
+
+_BLAS = threading.Lock()  # its limits are the whole process's
 
 
 class NormalEquations:
@@ -73,6 +77,18 @@ class NormalEquations:
         """
         if any(rows.exact.any() for rows in sources):
             return None
+        if len(sources[0].values) > 1 or len(self._own) < MANY_CELLS:
+            return self._inward(sources, worst, damping, _by_numpy)
+        with _one_blas_thread():
+            return self._inward(sources, worst, damping, _by_lapack)
+
+    def _inward(
+        self,
+        sources: Sequence[Rows],
+        worst: float,
+        damping: np.ndarray | None,
+        invert: Callable[[np.ndarray], Any],
+    ) -> Inward | None:
         batch = len(sources[0].values)
         store = np.zeros((batch, self._starts[-1] + 1))
         for rows, places in zip(sources, self._places, strict=True):
@@ -84,7 +100,6 @@ class NormalEquations:
         if damping is not None:
             store[:, self._diagonal] += damping[:, self._own]
         found, pivots, probes = Inward(), [], []
-        invert = _by_lapack if batch == 1 and len(self._own) >= MANY_CELLS else _by_numpy
         for clique, start, stop in zip(
             self.forest.ordered, self._starts, self._starts[1:], strict=False
         ):
@@ -138,6 +153,16 @@ def _by_numpy(matrix: np.ndarray) -> Any:
         return np.linalg.inv(np.linalg.cholesky(matrix).mT).mT
     except np.linalg.LinAlgError:
         return None
+
+
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """NumPy and SciPy each have a pool of threads, which fight for the cores if calls alternate."""
+    import scipy.linalg  # noqa: F401  (only a library that is loaded can be limited)
+    from threadpoolctl import threadpool_limits
+
+    with _BLAS, threadpool_limits(1, "blas"):
+        yield
 
 
 def _by_lapack(matrix: np.ndarray) -> Any:

@@ -169,7 +169,7 @@ class Schedule(ABC):
     def _solved(
         self, bind: Callable[[Problem], Binding[Result]], problem: Problem, compiled: bool | None
     ) -> Result:
-        if not vars(type(self)).get("shares_bindings"):
+        if not binds_skeletons(self):
             return bind(problem).solve(problem, compiled)
         binding = bind(twin := shared(problem))
         return binding.result(problem, binding.run(twin, compiled))
@@ -207,3 +207,8 @@ class Schedule(ABC):
     def bind_stream(self, opening: Any) -> Any:
         """Return a `Stream` of the schedule's own for an `Opening`; None to run `recurrence`."""
         return None
+
+
+def binds_skeletons(schedule: Schedule) -> bool:
+    """Tell whether a schedule's own class, and not only a base, says that it `shares_bindings`."""
+    return bool(vars(type(schedule)).get("shares_bindings"))

@@ -18,7 +18,7 @@ from factorgraph.learning.learners import learners
 from factorgraph.learning.statistics import Statistics
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules import routing
-from factorgraph.schedules.base import Schedule
+from factorgraph.schedules.base import Schedule, binds_skeletons
 from factorgraph.schedules.fitting import joints
 from factorgraph.skeleton import shared
 
@@ -45,7 +45,7 @@ def e_step(
     form.template.require_fixed_parameters("fg.fit")
     # Routing may bind other schedules, which would try users' functions on a skeleton's NaN.
     how = routing.for_statistics(form if form.template.pin else shared(form), schedule).seeded()
-    twin: Any = shared if vars(type(how)).get("shares_bindings") else lambda problem: problem
+    twin: Any = shared if binds_skeletons(how) else lambda problem: problem
     summing = how.bind_statistics(twin(form)) if how.answers("statistics") else None
     if summing is not None:
         summing.runner.expect_many_runs()

@@ -17,10 +17,11 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
-from factorgraph.engine import call_sites, tree
+from factorgraph.engine import tree
 from factorgraph.engine.program import Edge, Program, Send
 from factorgraph.engine.runner import Runner
-from factorgraph.engine.trace import TraceError
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.user_code import call_sites
 
 UNARY = """
     np.negative np.abs np.fabs np.sign np.square np.reciprocal np.positive np.sqrt np.cbrt np.exp

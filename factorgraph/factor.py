@@ -12,9 +12,9 @@ from typing import Any, Self, cast
 import numpy as np
 
 from factorgraph.coefficients import Values
-from factorgraph.engine.auditing import Function, defined
-from factorgraph.engine.pickling import is_toolkits
-from factorgraph.engine.pinning import Pin, Session
+from factorgraph.engine.packages import is_toolkits
+from factorgraph.engine.user_code.auditing import Function, defined
+from factorgraph.engine.user_code.pinning import Pin, Session
 from factorgraph.errors import GraphError, MissingRuleError
 from factorgraph.expressions import Affine, Coefficient, Varying
 from factorgraph.indexes.matching import Along

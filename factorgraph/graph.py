@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.pinning import Pin
+from factorgraph.engine.user_code.pinning import Pin
 from factorgraph.errors import GraphError, UnknownNameError
 from factorgraph.expressions import Coefficient, Parameter
 from factorgraph.factor import Factor

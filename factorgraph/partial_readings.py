@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.auditing import Function
 from factorgraph.engine.control import each
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.auditing import Function
 from factorgraph.errors import DataError, FactorGraphError
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from factorgraph.coefficients import Values
 from factorgraph.data.problem import Problem
 from factorgraph.engine import catalogue, revision
-from factorgraph.engine.auditing import calls_back
 from factorgraph.engine.digests import digest
-from factorgraph.engine.pickling import Reach, is_toolkits
-from factorgraph.engine.pinning import Pin
+from factorgraph.engine.packages import is_toolkits
+from factorgraph.engine.user_code.auditing import calls_back
+from factorgraph.engine.user_code.pickling import Reach
+from factorgraph.engine.user_code.pinning import Pin
 from factorgraph.expressions import Choices, Coefficient, Parameter
 from factorgraph.factor import Factor
 from factorgraph.template import Template

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from factorgraph.coefficients import Values, matched, numbers
-from factorgraph.engine.pinning import Pin
+from factorgraph.engine.user_code.pinning import Pin
 from factorgraph.errors import GraphError, ScheduleError, UnknownNameError
 from factorgraph.expressions import Affine, Coefficient, Parameter
 from factorgraph.factor import Factor, pin, written_out

@@ -7,10 +7,10 @@ import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.engine.control import each
-from factorgraph.engine.functions import lift
-from factorgraph.engine.pinning import Session
-from factorgraph.engine.traced import Traced
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.traced import Traced
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.pinning import Session
 
 
 def over_cases(

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.trace import RECORDER, Scope, TraceNode
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine import tree
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.trace import RECORDER, Scope, TraceNode
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array, Tree
 
 

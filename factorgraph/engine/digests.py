@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.pickling import TOOLKIT, is_toolkits
+from factorgraph.engine.packages import TOOLKIT, is_toolkits
 
 #: What holds more than this many objects, or bytes of arrays, is quicker to work out again.
 MOST_OBJECTS, MOST_BYTES = 200_000, 2**24

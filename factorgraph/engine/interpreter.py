@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.engine.pinning import Session
 from factorgraph.engine.program import Access, Edge, Index, Loop, Program, Repeat, Send, Shift
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.pinning import Session
 from factorgraph.engine.workspace import Workspace
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from factorgraph.engine.control import loop, scan, seldom
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array
 
 #: A variance that cancels to this share of its terms is round-off, and counts as zero.

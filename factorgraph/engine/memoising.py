@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from factorgraph.engine.trace import Scope, TraceNode
+from factorgraph.engine.tracing.trace import Scope, TraceNode
 
 #: Operations with an effect, or whose value can change while their arguments do not.
 _VOLATILE = ("load", "store", "loop", "window")

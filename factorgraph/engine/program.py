@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import guarded
 from factorgraph.engine.tree import Tree
+from factorgraph.engine.user_code.auditing import guarded
 
 
 @dataclass(frozen=True)

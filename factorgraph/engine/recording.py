@@ -7,10 +7,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.functions import lift
+from factorgraph.engine import tree
 from factorgraph.engine.memoising import memoise, set_up_once
-from factorgraph.engine.pinning import Session
 from factorgraph.engine.program import (
     Access,
     Edge,
@@ -24,9 +22,12 @@ from factorgraph.engine.program import (
     Step,
     walk,
 )
-from factorgraph.engine.trace import RECORDER, Recorder, Scope, TraceError, TraceNode
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.trace import RECORDER, Recorder, Scope, TraceError, TraceNode
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array, Spec, Tree
+from factorgraph.engine.user_code.pinning import Session
 
 #: A message of up to this many elements is copied when read; a larger one only if it must be.
 COPIED = 96

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.pickling import TOOLKIT, _installed, _package
+from factorgraph.engine.packages import TOOLKIT, is_installed, package_of
 
 #: For each module: its file, a digest of that, and a digest of what its names stand for.
 Manifest = dict[str, tuple[str, bytes, bytes]]
@@ -67,7 +67,7 @@ class _Module:
             return f"{name} {value!r}\n"
         if inner := _WRAPPERS.get(type(value)):
             value = getattr(value, inner)
-        self.patched |= _is_users(_package(value))
+        self.patched |= _is_users(package_of(value))
         return f"{name} {getattr(value, '__qualname__', '')}\n"
 
 
@@ -133,7 +133,9 @@ def _is_users(module: str) -> bool:
     package = module.partition(".")[0]
     if package == TOOLKIT or package.startswith(("namedtuple_", "_cython_")):
         return False
-    return package == "unittest" or not (package in sys.stdlib_module_names or _installed(package))
+    return package == "unittest" or not (
+        package in sys.stdlib_module_names or is_installed(package)
+    )
 
 
 def _source(path: str) -> bytes:

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from factorgraph.engine import sharing
-from factorgraph.engine.call_sites import DisagreementError
 from factorgraph.engine.catalogue import Listing
 from factorgraph.engine.interpreter import Interpreter
 from factorgraph.engine.program import Edge, Program, Send, walk
-from factorgraph.engine.trace import TraceError
+from factorgraph.engine.tracing.trace import TraceError
 from factorgraph.engine.tree import Tree
+from factorgraph.engine.user_code.call_sites import DisagreementError
 from factorgraph.engine.workspace import Layout, Workspace
 from factorgraph.errors import ScheduleError
 

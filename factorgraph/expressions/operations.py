@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.engine.pickling import is_toolkits
+from factorgraph.engine.packages import is_toolkits
 from factorgraph.errors import UnknownNameError
 from factorgraph.expressions import discretisation, stationarity
 from factorgraph.expressions.base import Expression

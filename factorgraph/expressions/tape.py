@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import linalg
-from factorgraph.engine.auditing import Function
 from factorgraph.engine.cases import over_cases
-from factorgraph.engine.functions import lift
-from factorgraph.engine.pinning import Session
-from factorgraph.engine.trace import RECORDER
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.trace import RECORDER
 from factorgraph.engine.tree import Array
+from factorgraph.engine.user_code.auditing import Function
+from factorgraph.engine.user_code.pinning import Session
 from factorgraph.errors import GraphError
 
 #: Given a user's function, returns it as it was when the graph's template was made.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import derivatives, linalg, tree
-from factorgraph.engine.auditing import excused
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.auditing import excused
 from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
 from factorgraph.learning.adjoints import Adjoint, Displacement, shifted

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import derivatives, linalg
-from factorgraph.engine.auditing import Function, finite
 from factorgraph.engine.cases import entry
 from factorgraph.engine.control import each, loop
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.auditing import Function, finite
 from factorgraph.errors import DataError, FactorGraphError
 from factorgraph.messages.functions import Applied, recordings
 from factorgraph.messages.quadratic import square

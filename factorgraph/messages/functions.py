@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from factorgraph.engine import derivatives, linalg
-from factorgraph.engine.auditing import Function
-from factorgraph.engine.callbacks import Bare
 from factorgraph.engine.cases import over_cases
-from factorgraph.engine.functions import lift
-from factorgraph.engine.trace import RECORDER
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.trace import RECORDER
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.auditing import Function
+from factorgraph.engine.user_code.callbacks import Bare
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Affine, Coefficient, argument
 from factorgraph.messages.gaussian import Gaussian, end_to_end

@@ -13,8 +13,8 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.engine.control import cond, each
-from factorgraph.engine.functions import lift
-from factorgraph.engine.trace import RECORDER
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.trace import RECORDER
 from factorgraph.engine.tree import Array
 from factorgraph.messages import quadrature
 from factorgraph.messages.gaussian import Gaussian

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import guarded
 from factorgraph.engine.program import Edge, Index, Loop, Program, Repeat, Scan, Send, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, Tree
+from factorgraph.engine.user_code.auditing import guarded
 from factorgraph.engine.workspace import Workspace
 
 _LEVEL, _REACHED = Edge("level", Spec()), Edge("reached", Spec((), int))

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from factorgraph.engine import derivatives, linalg
-from factorgraph.engine.auditing import Function, finite
 from factorgraph.engine.cases import entry, over_cases
 from factorgraph.engine.control import cond, each
 from factorgraph.engine.tree import Array
+from factorgraph.engine.user_code.auditing import Function, finite
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Affine, Coefficient
 from factorgraph.factor import Factor

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import finite
 from factorgraph.engine.tree import Array
+from factorgraph.engine.user_code.auditing import finite
 from factorgraph.errors import GraphError
 
 

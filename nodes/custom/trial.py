@@ -9,7 +9,7 @@ import numpy as np
 from factorgraph.engine import tree
 from factorgraph.engine.program import Edge, Program, Send
 from factorgraph.engine.recording import Recording
-from factorgraph.engine.trace import TraceError
+from factorgraph.engine.tracing.trace import TraceError
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.expressions import Affine, Coefficient, Varying
 from factorgraph.factor import pin

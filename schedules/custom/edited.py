@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import guarded
-from factorgraph.engine.pinning import Pin, Session
 from factorgraph.engine.program import Edge, Loop, Program, Repeat, Send, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Tree
+from factorgraph.engine.user_code.auditing import guarded
+from factorgraph.engine.user_code.pinning import Pin, Session
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError
 from factorgraph.results.beliefs import Belief

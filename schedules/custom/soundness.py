@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import unguarded
 from factorgraph.engine.program import Access, Edge, Index, Loop, Program, Repeat, Send, Shift, Step
 from factorgraph.engine.tree import Tree, leaves
+from factorgraph.engine.user_code.auditing import unguarded
 from factorgraph.errors import ScheduleError, UnknownNameError
 
 Place = tuple[int, ...]

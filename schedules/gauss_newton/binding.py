@@ -11,7 +11,7 @@ import numpy as np
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.engine.program import Edge, Program, Repeat, Send
-from factorgraph.engine.trace import RECORDER, TraceError
+from factorgraph.engine.tracing.trace import RECORDER, TraceError
 from factorgraph.engine.tree import Spec
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, FactorGraphError, warn_unconverged

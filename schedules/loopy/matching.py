@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import excused
 from factorgraph.engine.control import cond
 from factorgraph.engine.linalg import ROUND_OFF, join, logsumexp, peak, positive_part, root, solve
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.auditing import excused
 from factorgraph.messages import information, mixture
 from factorgraph.messages.gaussian import OWN, Gaussian, Moments, retilted, stack
 from factorgraph.messages.information import integrate, leading, trailing

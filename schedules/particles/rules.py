@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import linalg
-from factorgraph.engine.functions import lift
-from factorgraph.engine.trace import RECORDER
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.trace import RECORDER
 from factorgraph.engine.tree import Array
 from factorgraph.layout.sliced.messages import Joint, shape
 from factorgraph.messages.angles import wrapped

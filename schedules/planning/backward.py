@@ -12,11 +12,11 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.auditing import finite
-from factorgraph.engine.call_sites import DisagreementError
 from factorgraph.engine.program import Edge, Program, Scan, Shift, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
+from factorgraph.engine.user_code.auditing import finite
+from factorgraph.engine.user_code.call_sites import DisagreementError
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, ScheduleError

@@ -14,7 +14,7 @@ from factorgraph.engine import tree
 from factorgraph.engine.interpreter import Interpreter
 from factorgraph.engine.program import Edge, Shift
 from factorgraph.engine.runner import LONGEST_COMPILED, MANY_SENDS
-from factorgraph.engine.trace import TraceError
+from factorgraph.engine.tracing.trace import TraceError
 from factorgraph.engine.tree import Tree
 from factorgraph.errors import DataError
 from factorgraph.schedules.recurrence import readings

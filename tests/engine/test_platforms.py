@@ -6,11 +6,11 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 
-from factorgraph.engine.functions import elementwise
 from factorgraph.engine.native import kernel, symbols
 from factorgraph.engine.native.lowering import Lowering
 from factorgraph.engine.program import Edge, Program, Send
 from factorgraph.engine.recording import Recording
+from factorgraph.engine.tracing.functions import elementwise
 from factorgraph.engine.tree import Spec
 
 MANY_ARRAYS = """

@@ -20,16 +20,17 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.auditing import excused, guarded
+from factorgraph.engine import tree
 from factorgraph.engine.control import cond, each
 from factorgraph.engine.derivatives import differences, forward, kinks, paths, reverse
 from factorgraph.engine.derivatives.evaluation import Recorded
-from factorgraph.engine.functions import lift
-from factorgraph.engine.pinning import Session
-from factorgraph.engine.trace import RECORDER
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.trace import RECORDER
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.auditing import excused, guarded
+from factorgraph.engine.user_code.pinning import Session
 
 #: The recordings of one function, by the form of its arguments; None where there can be none.
 Recordings = dict[Hashable, Recorded | None]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from factorgraph.engine import linalg
-from factorgraph.engine.auditing import excused
 from factorgraph.engine.control import cond, each
 from factorgraph.engine.tree import Array
+from factorgraph.engine.user_code.auditing import excused
 
 #: The step of a central difference, as a share of the size of the argument.
 STEP = 1e-5

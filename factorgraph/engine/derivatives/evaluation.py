@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import control, trace, tree
+from factorgraph.engine import control, tree
 from factorgraph.engine.derivatives import paths
-from factorgraph.engine.trace import RECORDER, Recorder, TraceNode
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.trace import RECORDER, Recorder, TraceNode
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array, Tree
 
 #: A view of up to this many elements is quicker to copy than to make.

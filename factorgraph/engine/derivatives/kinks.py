@@ -8,8 +8,8 @@ import numpy as np
 
 from factorgraph.engine import control
 from factorgraph.engine.derivatives import paths
-from factorgraph.engine.trace import Scope, TraceNode
-from factorgraph.engine.traced import Traced
+from factorgraph.engine.tracing.trace import Scope, TraceNode
+from factorgraph.engine.tracing.traced import Traced
 from factorgraph.engine.tree import Array
 
 #: Functions that are not smooth where their two arguments are equal, or where their value is zero.

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import control, trace
+from factorgraph.engine import control
 from factorgraph.engine.derivatives import paths
 from factorgraph.engine.derivatives.slopes import finite, slopes, times
-from factorgraph.engine.functions import lift
-from factorgraph.engine.trace import Scope, TraceNode
-from factorgraph.engine.traced import Traced
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.trace import Scope, TraceNode
+from factorgraph.engine.tracing.traced import Traced
 from factorgraph.engine.tree import Array
 
 

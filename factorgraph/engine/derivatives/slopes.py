@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from factorgraph.engine import trace
 from factorgraph.engine.derivatives.paths import OpaqueError, compact
-from factorgraph.engine.trace import TraceNode
-from factorgraph.engine.traced import FUNCTIONS, Traced
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.trace import TraceNode
+from factorgraph.engine.tracing.traced import FUNCTIONS, Traced
 from factorgraph.engine.tree import Array
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from factorgraph.engine.memoising import needs
-from factorgraph.engine.trace import Scope, TraceNode
+from factorgraph.engine.tracing.trace import Scope, TraceNode
 
 Users = Mapping[TraceNode, Sequence[TraceNode | None]]
 

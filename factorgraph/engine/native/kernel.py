@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from factorgraph.engine.call_sites import Audit
 from factorgraph.engine.catalogue import Entry, Listing
 from factorgraph.engine.native import cache, codegen
 from factorgraph.engine.program import Loop, Program
+from factorgraph.engine.user_code.call_sites import Audit
 from factorgraph.engine.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ def _code(fingerprint: str, recording: "Recording | None") -> Code | None:
 def _compiler() -> str:
     """Return everything besides the recording that decides what code comes out."""
     here = Path(__file__).parent
-    paths = [*sorted(here.glob("*.py")), *here.parent.glob("call_sites.py")]  # for the logs
+    paths = [*sorted(here.glob("*.py")), here.parent / "user_code/call_sites.py"]  # the logs
     sources = [path.read_text("utf-8") for path in paths]
     return "\n".join([*codegen.platform(), *sources])
 

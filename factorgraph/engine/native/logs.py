@@ -6,7 +6,9 @@ The same log carries the arguments and results of a function that is called back
 import math
 from collections.abc import Sequence
 
-from factorgraph.engine.call_sites import (
+from factorgraph.engine.native.ir import INT, POINTER, Value
+from factorgraph.engine.native.machine import Machine, Operand, Storage, Strided
+from factorgraph.engine.user_code.call_sites import (
     CALLS,
     DOUBTED,
     DUE,
@@ -17,8 +19,6 @@ from factorgraph.engine.call_sites import (
     SAMPLES,
     UNSOUND,
 )
-from factorgraph.engine.native.ir import INT, POINTER, Value
-from factorgraph.engine.native.machine import Machine, Operand, Storage, Strided
 
 
 def call_back(

@@ -26,7 +26,7 @@ from factorgraph.engine.native.machine import (
     lane_axis,
 )
 from factorgraph.engine.recording import Recording
-from factorgraph.engine.trace import TraceNode, contiguous_strides
+from factorgraph.engine.tracing.trace import TraceNode, contiguous_strides
 
 #: The most instructions fused into one expression.
 LONGEST_FUSED = 100

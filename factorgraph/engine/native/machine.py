@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from factorgraph.engine.native import ir
 from factorgraph.engine.native.ir import BIT, BYTE, FLOAT, INT, Value
 from factorgraph.engine.native.lanes import COMPUTED, Lanes, full
-from factorgraph.engine.trace import contiguous_strides
+from factorgraph.engine.tracing.trace import contiguous_strides
 
 
 class Offset(NamedTuple):

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from factorgraph.engine.memoising import POINTING, needs
-from factorgraph.engine.trace import Scope, TraceNode
+from factorgraph.engine.tracing.trace import Scope, TraceNode
 
 #: Arrays up to this size are in registers, where waiting is what takes the time.
 SMALL = 16

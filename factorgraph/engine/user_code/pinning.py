@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
-from factorgraph.engine.pickling import Pickled, Reach
+from factorgraph.engine.user_code.pickling import Pickled, Reach
 from factorgraph.errors import FactorGraphError, GraphError
 
 #: What a copy of some code finds in place of each value that it reads; see `Pickled.load`.

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.functions.indexing import rearranged
-from factorgraph.engine.functions.registry import (
+from factorgraph.engine import tree
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions.indexing import rearranged
+from factorgraph.engine.tracing.functions.registry import (
     Axes,
     axes_of,
     implements,
@@ -17,8 +18,8 @@ from factorgraph.engine.functions.registry import (
     real,
     widest,
 )
-from factorgraph.engine.trace import TraceError
-from factorgraph.engine.traced import FUNCTIONS, Traced, node_of
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.tracing.traced import FUNCTIONS, Traced, node_of
 from factorgraph.engine.tree import Array, Tree
 
 

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from factorgraph.engine import callbacks, tree
-from factorgraph.engine.attempts import Line, Untraceable
-from factorgraph.engine.branching import is_number
-from factorgraph.engine.pinning import Session
-from factorgraph.engine.trace import TraceError, TraceNode
-from factorgraph.engine.traced import Traced
+from factorgraph.engine import tree
+from factorgraph.engine.tracing.trace import TraceError, TraceNode
+from factorgraph.engine.tracing.traced import Traced
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code import callbacks
+from factorgraph.engine.user_code.attempts import Line, Untraceable
+from factorgraph.engine.user_code.branching import is_number
+from factorgraph.engine.user_code.pinning import Session
 from factorgraph.errors import FactorGraphError, users_line
 
 if TYPE_CHECKING:
-    from factorgraph.engine.auditing import Function
+    from factorgraph.engine.user_code.auditing import Function
 
 #: A site's log starts with these integers: the calls so far, the number of the next to be kept, how
 #: many have been, the address to call back, and whether each of the two rows for faults is filled.

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.branching import self_contained
-from factorgraph.engine.functions import lift
-from factorgraph.engine.pickling import is_library
-from factorgraph.engine.traced import LIBRARIES, Traced, call, supports, writable
+from factorgraph.engine import tree
+from factorgraph.engine.packages import is_library
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions import lift
+from factorgraph.engine.tracing.traced import LIBRARIES, Traced, call, supports, writable
+from factorgraph.engine.user_code.branching import self_contained
 
 
 def substitute(value: Any) -> Any:

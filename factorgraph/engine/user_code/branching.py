@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import trace, tree
+from factorgraph.engine import tree
 from factorgraph.engine.control import cond
-from factorgraph.engine.paths import MOST_PATHS, PATH, Fork, Path
-from factorgraph.engine.pickling import Reach
-from factorgraph.engine.trace import TraceError
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.paths import MOST_PATHS, PATH, Fork, Path
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.pickling import Reach
 
 
 class _RaisesError(Exception):

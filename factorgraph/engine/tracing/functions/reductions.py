@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import control, trace
-from factorgraph.engine.functions.registry import (
+from factorgraph.engine import control
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions.registry import (
     Axes,
     axes_of,
     checked,
@@ -19,8 +20,8 @@ from factorgraph.engine.functions.registry import (
     strict,
     widest,
 )
-from factorgraph.engine.trace import TraceError
-from factorgraph.engine.traced import FUNCTIONS, Traced, node_of
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.tracing.traced import FUNCTIONS, Traced, node_of
 from factorgraph.engine.tree import Array
 
 

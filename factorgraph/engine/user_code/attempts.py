@@ -15,14 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.branching import Exploration, lifted
-from factorgraph.engine.pickling import is_library
-from factorgraph.engine.pinning import Session
-from factorgraph.engine.substitution import substitute, substitute_and_join
-from factorgraph.engine.trace import TraceError
-from factorgraph.engine.traced import Traced, writable
+from factorgraph.engine import tree
+from factorgraph.engine.packages import is_library
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.tracing.traced import Traced, writable
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code.branching import Exploration, lifted
+from factorgraph.engine.user_code.pinning import Session
+from factorgraph.engine.user_code.substitution import substitute, substitute_and_join
 from factorgraph.errors import users_line
 
 #: A file and a line in it.

@@ -6,9 +6,9 @@ import types
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
-from factorgraph.engine import trace
-from factorgraph.engine.pickling import is_library
-from factorgraph.engine.trace import TraceError, TraceNode
+from factorgraph.engine.packages import is_library
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.trace import TraceError, TraceNode
 
 #: The most ways through a function, and the most tests of traced values along one of them.
 MOST_PATHS, MOST_TESTS = 64, 24

@@ -18,14 +18,20 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from factorgraph.engine.watching import ChangeDetector
+from factorgraph.engine.packages import (
+    TOOLKIT,
+    is_installed,
+    is_library,
+    is_toolkits,
+    module_of,
+    package_of,
+)
+from factorgraph.engine.user_code.watching import ChangeDetector
 
-TOOLKIT = "factorgraph"
 #: Code that mentions one of these may read any attribute.
 _INDIRECT = {"getattr", "vars", "globals", "eval", "__dict__", "asdict", "astuple", "attrgetter"}
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
@@ -101,7 +107,7 @@ class Reach:
         self.concurrent = False
         #: An installed package is a library, unless it supplies one of the roots.
         callers = [*roots, *(getattr(root, name, None) for root in roots for name in names)]
-        self.packages = {_package(each) for each in callers} - {"numpy", "scipy"}
+        self.packages = {package_of(each) for each in callers} - {"numpy", "scipy"}
 
     def pickled(self, parts: list[Any] | None = None) -> Pickled:
         """Return the roots as they stand, or else some parts of them."""
@@ -117,37 +123,6 @@ class Reach:
                 continue
             if known == len(self.read) + len(self.logged):
                 return Pickled(file.getvalue(), pickler.kept, pickler.watch)
-
-
-def is_toolkits(code: Any) -> bool:
-    """Tell whether a function or a class is the toolkit's own."""
-    return _package(code) == TOOLKIT
-
-
-def is_library(scope: Mapping[str, Any]) -> bool:
-    """Tell whether some globals are those of the toolkit, NumPy, SciPy or Python itself."""
-    package = str(scope.get("__name__")).partition(".")[0]
-    return package in (TOOLKIT, "numpy", "scipy") or package in sys.stdlib_module_names
-
-
-def _package(code: Any) -> str:
-    while isinstance(code, functools.partial | types.MethodType | staticmethod):
-        code = code.func if isinstance(code, functools.partial) else code.__func__
-    return _module(code).partition(".")[0]
-
-
-def _module(code: Any) -> str:
-    if isinstance(code, types.FunctionType):  # its `__module__` may be that of what it wraps
-        return str(code.__globals__.get("__name__"))
-    if isinstance(code, types.ModuleType):
-        return code.__name__
-    return str((code if isinstance(code, type) else type(code)).__module__)
-
-
-@functools.cache
-def _installed(package: str) -> bool:
-    folders = PurePath(getattr(sys.modules.get(package), "__file__", None) or "").parts
-    return "site-packages" in folders or "dist-packages" in folders
 
 
 @functools.lru_cache(4096)
@@ -222,12 +197,12 @@ class _Pickler(pickle.Pickler):
         return self.reducer_override(_Reference(value))
 
     def _users(self, code: Any) -> bool:
-        package = _module(code).partition(".")[0]
+        package = module_of(code).partition(".")[0]
         if package == TOOLKIT or package in sys.stdlib_module_names:
             return False
         if package.startswith("_cython_"):  # the home of the types of Cython's functions
             return False
-        return package in self.reach.packages or not _installed(package)
+        return package in self.reach.packages or not is_installed(package)
 
     def _function(self, function: types.FunctionType) -> Any:
         code, users = function.__code__, self._users(function)
@@ -278,7 +253,7 @@ class _Pickler(pickle.Pickler):
         return _class, origin, (_Reference(original), state), None, None, _set_class
 
     def _object(self, value: Any) -> Any:
-        of, module = type(value), _module(value)
+        of, module = type(value), module_of(value)
         # Variables, graphs and results are known by identity. A model's numbers may be changed.
         known = is_toolkits(of) and not module.startswith(f"{TOOLKIT}.models")
         self.reach.concurrent |= module.partition(".")[0] in _CONCURRENT

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from factorgraph.engine.trace import TraceError
+from factorgraph.engine.tracing.trace import TraceError
 from factorgraph.engine.tree import Array
 
 

@@ -4,7 +4,7 @@ Each module registers its stand-ins in `traced.FUNCTIONS`. They are differentiat
 written, so none treats a point apart at which its function is smooth.
 """
 
-from factorgraph.engine.functions import (
+from factorgraph.engine.tracing.functions import (
     elementwise,
     indexing,
     matrices,
@@ -13,7 +13,7 @@ from factorgraph.engine.functions import (
     reductions,
     shapes,
 )
-from factorgraph.engine.functions.registry import lift
+from factorgraph.engine.tracing.functions.registry import lift
 
 __all__ = [
     "elementwise",

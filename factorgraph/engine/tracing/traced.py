@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.paths import PATH
-from factorgraph.engine.selections import Selection
-from factorgraph.engine.trace import RECORDER, TraceError, TraceNode
+from factorgraph.engine import tree
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.paths import PATH
+from factorgraph.engine.tracing.selections import Selection
+from factorgraph.engine.tracing.trace import RECORDER, TraceError, TraceNode
 from factorgraph.engine.tree import Array, Tree, kind
 
 #: Stand-ins for NumPy's and SciPy's functions, by name. The package `functions` fills it.

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.functions.registry import (
+from factorgraph.engine.tracing.functions.registry import (
     doubt,
     implements,
     lift,
     real,
     strict,
 )
-from factorgraph.engine.trace import TraceError
+from factorgraph.engine.tracing.trace import TraceError
 from factorgraph.engine.tree import Array
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import trace
-from factorgraph.engine.functions.registry import (
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions.registry import (
     axes_of,
     doubt,
     implements,
@@ -17,8 +17,8 @@ from factorgraph.engine.functions.registry import (
     strict,
     widest,
 )
-from factorgraph.engine.trace import TraceError
-from factorgraph.engine.traced import FUNCTIONS, Traced
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.tracing.traced import FUNCTIONS, Traced
 from factorgraph.engine.tree import Array
 
 

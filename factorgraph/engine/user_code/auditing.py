@@ -15,15 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import attempts, callbacks, trace, tree
-from factorgraph.engine.attempts import Untraceable
-from factorgraph.engine.branching import any_of, is_number, with_numbers
-from factorgraph.engine.call_sites import CallSite, is_real, shown
-from factorgraph.engine.pickling import is_toolkits
-from factorgraph.engine.pinning import Pin, Session
-from factorgraph.engine.trace import RECORDER, TraceNode
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine import tree
+from factorgraph.engine.packages import is_toolkits
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.trace import RECORDER, TraceNode
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.user_code import attempts, callbacks
+from factorgraph.engine.user_code.attempts import Untraceable
+from factorgraph.engine.user_code.branching import any_of, is_number, with_numbers
+from factorgraph.engine.user_code.call_sites import CallSite, is_real, shown
+from factorgraph.engine.user_code.pinning import Pin, Session
 from factorgraph.errors import DataError, FactorGraphError
 
 _EXCUSED: ContextVar[Array] = ContextVar("excused", default=np.False_)

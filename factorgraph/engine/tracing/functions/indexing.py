@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine import trace, tree
-from factorgraph.engine.functions.registry import (
+from factorgraph.engine import tree
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.functions.registry import (
     doubt,
     implements,
     lift,
     strict,
     widest,
 )
-from factorgraph.engine.trace import TraceError, TraceNode
-from factorgraph.engine.traced import Traced, node_of
+from factorgraph.engine.tracing.trace import TraceError, TraceNode
+from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array
 
 #: A rearrangement into more runs of elements than this is one gather, and not a concatenation.

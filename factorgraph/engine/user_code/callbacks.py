@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine import tree
-from factorgraph.engine.attempts import Untraceable, set_aside
-from factorgraph.engine.branching import is_number
-from factorgraph.engine.trace import TraceError
-from factorgraph.engine.traced import Traced
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.tracing.traced import Traced
 from factorgraph.engine.tree import Tree
+from factorgraph.engine.user_code.attempts import Untraceable, set_aside
+from factorgraph.engine.user_code.branching import is_number
 from factorgraph.errors import PerformanceWarning
 
 _ENTRY = ctypes.CFUNCTYPE(None)

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from factorgraph.engine import trace
-from factorgraph.engine.traced import FUNCTIONS, Traced, node_of
+from factorgraph.engine.tracing import trace
+from factorgraph.engine.tracing.traced import FUNCTIONS, Traced, node_of
 from factorgraph.engine.tree import Array
 
 Axes = int | Sequence[int] | None

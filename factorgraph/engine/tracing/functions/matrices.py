@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import control, linalg
-from factorgraph.engine.functions.registry import (
+from factorgraph.engine.tracing.functions.registry import (
     checked,
     doubt,
     implements,
     lift,
     real,
 )
-from factorgraph.engine.trace import TraceError
-from factorgraph.engine.traced import FUNCTIONS
+from factorgraph.engine.tracing.trace import TraceError
+from factorgraph.engine.tracing.traced import FUNCTIONS
 from factorgraph.engine.tree import Array
 
 #: Eliminations of up to this many rows are written out, and larger ones are loops.

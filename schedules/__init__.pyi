@@ -19,10 +19,10 @@ from .loopy.schedules import ExpectationPropagation as ExpectationPropagation
 from .loopy.schedules import Loopy as Loopy
 from .loopy.sum_product import SumProduct as SumProduct
 from .particles.schedule import Particles as Particles
-from .planning.backward import DynamicProgramming as DynamicProgramming
-from .planning.beliefs import DualControl as DualControl
-from .planning.beliefs import PointBased as PointBased
-from .planning.iterated import Iterated as Iterated
+from .planning.dynamic_programming import DynamicProgramming as DynamicProgramming
+from .planning.hidden_state.planners import DualControl as DualControl
+from .planning.hidden_state.planners import PointBased as PointBased
+from .planning.ilqr.iterated import Iterated as Iterated
 from .routing import Exact as Exact
 from .variational.online.hypothesis_rules import Distinct as Distinct
 from .variational.online.schedules import Hypotheses as Hypotheses

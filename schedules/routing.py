@@ -39,8 +39,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from factorgraph.schedules.loopy.sum_product import WrittenOrder
-    from factorgraph.schedules.planning.backward import Planner
-    from factorgraph.schedules.planning.task import Task
+    from factorgraph.schedules.planning.base import Planner
+    from factorgraph.schedules.planning.formulation.problem import Task
     from factorgraph.schedules.recurrence.base import Recurrence
 
 Result = TypeVar("Result")
@@ -178,20 +178,21 @@ def for_plan(
     Hidden modes call for one that plans over beliefs.
     A plan that is `repeated` at every step, as a controller's is, takes only a few passes.
     """
-    from factorgraph.schedules.planning.backward import DynamicProgramming, Planner
-    from factorgraph.schedules.planning.iterated import IN_THE_LOOP, Iterated
-    from factorgraph.schedules.planning.sensors import Sensors
+    from factorgraph.schedules.planning.base import Planner
+    from factorgraph.schedules.planning.dynamic_programming import DynamicProgramming
+    from factorgraph.schedules.planning.formulation.sensors import Sensors
+    from factorgraph.schedules.planning.ilqr.iterated import IN_THE_LOOP, Iterated
 
     if not isinstance(schedule, Planner | None):
         raise ScheduleError(f"{schedule!r} does not plan. Pass one such as schedules.Iterated().")
     if schedule is not None:
         return schedule
     found: Planner[Any] = DynamicProgramming()
-    if DynamicProgramming.obstacle(task):
+    if task.beyond_riccati:
         found = IN_THE_LOOP if repeated else Iterated()
     if not task.stage.modes or Sensors.of(task).complete:
         return found
-    from factorgraph.schedules.planning.beliefs import DualControl, PointBased
+    from factorgraph.schedules.planning.hidden_state.planners import DualControl, PointBased
 
     if not PointBased.obstacle(task):
         return PointBased()

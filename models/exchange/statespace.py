@@ -14,8 +14,8 @@ from factorgraph.layout.sliced.grounding import Grounding, Shape, Slot
 from factorgraph.messages.gaussian import Gaussian, stack
 from factorgraph.models.state_space import Names, linear_gaussian
 from factorgraph.nodes import SDE, Normal
-from factorgraph.schedules.planning.evaluation import ports_at
-from factorgraph.schedules.planning.sensors import leaves
+from factorgraph.schedules.planning.formulation.evaluation import ports_at
+from factorgraph.schedules.planning.formulation.sensors import leaves
 from factorgraph.template import Template
 from factorgraph.variables import GAP, TIME
 

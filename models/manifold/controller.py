@@ -15,8 +15,8 @@ from factorgraph.nodes.cost import Cost
 from factorgraph.options import require_count
 from factorgraph.schedules.control.controller import Controller
 from factorgraph.schedules.control.paths import PathIntegral
-from factorgraph.schedules.planning.backward import Planner
-from factorgraph.schedules.planning.iterated import IN_THE_LOOP
+from factorgraph.schedules.planning.base import Planner
+from factorgraph.schedules.planning.ilqr.iterated import IN_THE_LOOP
 
 #: The paper's backward messages, repaired to count on neither lucky noise nor lucky modes.
 MESSAGES = PathIntegral(noise=0.01, weights="prior")

@@ -8,14 +8,10 @@ from factorgraph.errors import DataError
 from factorgraph.graph import Graph
 from factorgraph.schedules import routing
 from factorgraph.schedules.debugging.run import Run
-from factorgraph.schedules.planning import prior, sensors, starts
-from factorgraph.schedules.planning.backward import (
-    BellmanBinding,
-    DynamicProgramming,
-    Plan,
-    Planner,
-)
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.base import Plan, Planner
+from factorgraph.schedules.planning.dynamic_programming import BellmanBinding
+from factorgraph.schedules.planning.formulation import initial_state, prior, sensors
+from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.streaming.base import Stream
 
 
@@ -131,8 +127,8 @@ def _ready(
     if isinstance(start, Stream):
         raise DataError("A plan starts from a stream's beliefs. Pass start=live.beliefs.")
     if start is not None:
-        task = replace(task, start=starts.read(task.stage, start, task))
-    elif schedule.local or DynamicProgramming.obstacle(task):
+        task = replace(task, start=initial_state.read(task.stage, start, task))
+    elif schedule.local or task.beyond_riccati:
         task = prior.started(task)
     task = sensors.widened(task, start) if task.start else task
     return schedule, replace(task.guessing(guess), seed=seed)

@@ -23,12 +23,13 @@ from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.options import generator
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Schedule
-from factorgraph.schedules.planning import policy, starts
-from factorgraph.schedules.planning.backward import Planner
-from factorgraph.schedules.planning.rules import Decision
-from factorgraph.schedules.planning.sensors import Sensors, leaves
-from factorgraph.schedules.planning.stage import Stage
-from factorgraph.schedules.planning.task import Task, by_name
+from factorgraph.schedules.planning import policy
+from factorgraph.schedules.planning.base import Planner
+from factorgraph.schedules.planning.bellman.rules import Decision
+from factorgraph.schedules.planning.formulation import initial_state
+from factorgraph.schedules.planning.formulation.problem import Task, by_name
+from factorgraph.schedules.planning.formulation.sensors import Sensors, leaves
+from factorgraph.schedules.planning.formulation.stage import Stage
 from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.streaming.driver import RecurrentStream
 from factorgraph.schedules.streaming.opening import stream
@@ -106,7 +107,7 @@ class Controller:
         graph = Graph.of(require_graph(graph).template)  # whose functions stay as they are now
         self._believed = None
         if graph.template.random:
-            from factorgraph.schedules.planning.adaptive import BelievedGraph
+            from factorgraph.schedules.planning.hidden_state.adaptive import BelievedGraph
 
             self._believed = BelievedGraph(graph.template, inputs, sizes)
         known = self._believed.graph if self._believed else graph
@@ -332,11 +333,11 @@ class Controller:
 
     def _start(
         self, beliefs: Any, history: list[dict[str, Any]], time: int, whole: bool = False
-    ) -> starts.StartBelief | None:
+    ) -> initial_state.StartBelief | None:
         """Return the belief about the state; or the `whole` of what the sensors depend on."""
         stage, hidden, remembered = self._wider if whole else self._state
         try:
-            partials = starts.from_posterior(beliefs, hidden, spread=whole or self._doubting)
+            partials = initial_state.from_posterior(beliefs, hidden, spread=whole or self._doubting)
         except ImproperError:
             if time < PATIENCE * stage.n:
                 return None
@@ -344,12 +345,12 @@ class Controller:
         # At the first steps, what would lie before the start is taken to be as it first was.
         for slot in hidden:
             if (slot.lag or 0) > time:
-                (first,) = starts.from_posterior(beliefs, [slot._replace(lag=time)])
+                (first,) = initial_state.from_posterior(beliefs, [slot._replace(lag=time)])
                 partials.append(first._replace(**{"reals" if first.reals else "modes": (slot,)}))
         for slot in remembered:
             age = (slot.lag or 0) - (slot.name in self._prompt)
-            partials.append(starts.from_value(stage, slot, history[age][slot.name]))
-        return starts.assemble(stage, partials)
+            partials.append(initial_state.from_value(stage, slot, history[age][slot.name]))
+        return initial_state.assemble(stage, partials)
 
     def _checked(self, applied: Any) -> dict[str, Any]:
         given = by_name(self._task.stage, applied, "applied=")

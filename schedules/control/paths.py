@@ -23,12 +23,12 @@ from factorgraph.results.posterior import Posterior
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.planning import policy as policies
-from factorgraph.schedules.planning import prior
-from factorgraph.schedules.planning.backward import Planner
-from factorgraph.schedules.planning.families import StageNaming
-from factorgraph.schedules.planning.rules import Decision
-from factorgraph.schedules.planning.task import Task
-from factorgraph.schedules.planning.unrolled import Unrolled
+from factorgraph.schedules.planning.base import Planner
+from factorgraph.schedules.planning.bellman.families import StageNaming
+from factorgraph.schedules.planning.bellman.rules import Decision
+from factorgraph.schedules.planning.formulation import prior
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.path_integral.graph import Unrolled
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:

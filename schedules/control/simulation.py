@@ -17,8 +17,8 @@ from factorgraph.layout.sliced.grounding import Grounding, Instance, Shape, Slot
 from factorgraph.messages.barrier import NO_BOUND
 from factorgraph.options import generator, require_count
 from factorgraph.schedules.control.controller import Controller
-from factorgraph.schedules.planning import evaluation
-from factorgraph.schedules.planning.task import Task, TemplateWithCosts
+from factorgraph.schedules.planning.formulation import evaluation
+from factorgraph.schedules.planning.formulation.problem import Task, TemplateWithCosts
 from factorgraph.schedules.recurrence import readings
 from factorgraph.variables import GAP, TIME, Variable
 

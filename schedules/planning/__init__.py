@@ -1,6 +1,6 @@
 """Choosing inputs that minimise a graph's costs.
 
-`stage` finds the state and the factors between one decision and the next, `transition` turns them
-into sends, and `rules` holds their arithmetic. `backward` is one exact pass, `iterated` repeats it
-along a path. `task`, `starts` and `prior` read a call's arguments.
+`formulation` turns a graph and a call into an optimal control problem, and `bellman` holds one
+backward step of it. Four kinds of planner stand on those and on `base`: `dynamic_programming`,
+`ilqr`, `hidden_state` and `path_integral`. `policy` is the result, and `closed_loop` its cost.
 """

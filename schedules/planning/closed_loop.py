@@ -16,11 +16,12 @@ from factorgraph.errors import ScheduleError
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages import discrete
 from factorgraph.messages.quadratic import Quadratic
-from factorgraph.schedules.planning import endless, evaluation
-from factorgraph.schedules.planning.process import Branches, Process, joint
-from factorgraph.schedules.planning.rules import Decision, Law, Situation
-from factorgraph.schedules.planning.sensors import Sensors
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.bellman import infinite_horizon
+from factorgraph.schedules.planning.bellman.rules import Decision, Law, Situation
+from factorgraph.schedules.planning.bellman.stage_model import Branches, Process, joint
+from factorgraph.schedules.planning.formulation import evaluation
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.formulation.sensors import Sensors
 
 #: Given the step and beliefs (runs, k, ...), returns the inputs (runs, m) and the choices (runs,).
 Rule = Callable[[int, Situation], tuple[np.ndarray, np.ndarray]]
@@ -60,7 +61,9 @@ class ClosedLoop:
         #: For each step, the cost (k, c) of deciding and its least (k), with the state known.
         self.known: list[tuple[Quadratic, Quadratic]] = []
         if not task.stage.nonlinear:
-            later, self.rate = endless.solve(process) if task.endless else (process.nothing(), 0.0)
+            later, self.rate = (
+                infinite_horizon.solve(process) if task.endless else (process.nothing(), 0.0)
+            )
             for t in reversed(range(task.horizon)):
                 cost = process.backup(process.branches(t), later)
                 later = process.minimise(cost)[0]

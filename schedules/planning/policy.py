@@ -13,11 +13,11 @@ from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages.discrete import align
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.results.beliefs import Axis, labelled
-from factorgraph.schedules.planning import starts
-from factorgraph.schedules.planning.families import StageNaming, constraint_names
-from factorgraph.schedules.planning.rules import Decision, Law, Situation
-from factorgraph.schedules.planning.stage import Stage
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.bellman.families import StageNaming, constraint_names
+from factorgraph.schedules.planning.bellman.rules import Decision, Law, Situation
+from factorgraph.schedules.planning.formulation import initial_state
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.formulation.stage import Stage
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class Policy:
             stage = self.task.stage
             zeros = {str(x): np.zeros(x.size) for x in stage.reals}
             even = {str(x): np.full(x.size, 1 / x.size) for x in stage.modes}
-            task = replace(self.task, start=starts.read(stage, zeros | even, self.task))
+            task = replace(self.task, start=initial_state.read(stage, zeros | even, self.task))
             return replace(self, task=task, decision=None)._estimate.rate
 
     @property
@@ -235,9 +235,11 @@ class Policy:
 
     def _again(self, along_path: bool) -> "Policy":
         """Return an exact plan's policy once more: from the prior, or with its path."""
-        from factorgraph.schedules.planning import backward, iterated, prior, sensors
+        from factorgraph.schedules.planning import dynamic_programming
+        from factorgraph.schedules.planning.formulation import prior, sensors
+        from factorgraph.schedules.planning.ilqr import iterated
 
-        how = self.planner or backward.DynamicProgramming()
+        how = self.planner or dynamic_programming.DynamicProgramming()
         how = iterated.Iterated(restarts=0) if along_path else how
         task = self.task if self.task.start else sensors.widened(prior.started(self.task), None)
         return how.bind(task).solve(task, task.compiled)

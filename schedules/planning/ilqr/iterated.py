@@ -23,16 +23,35 @@ from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.options import require_count, require_size
 from factorgraph.schedules.base import Binding
-from factorgraph.schedules.planning import centring, rules
-from factorgraph.schedules.planning.attempts import ATTEMPT, ITERATION, Attempts, Course, Progress
-from factorgraph.schedules.planning.backward import PlanBinding, Planner, Replanner
-from factorgraph.schedules.planning.bounds import Bounds
-from factorgraph.schedules.planning.centring import FREE, RUNNING, STARTING, Centring, PassTotals
-from factorgraph.schedules.planning.interior import InteriorPoint
+from factorgraph.schedules.planning.base import PlanBinding, Planner, Replanner
+from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman.rules import (
+    Decision,
+    Law,
+    Limits,
+    Situation,
+    TrustRegion,
+)
+from factorgraph.schedules.planning.bellman.transition import Transition
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.ilqr import barrier_schedule
+from factorgraph.schedules.planning.ilqr.barrier_schedule import (
+    FREE,
+    RUNNING,
+    STARTING,
+    Centring,
+    PassTotals,
+)
+from factorgraph.schedules.planning.ilqr.bounds import Bounds
+from factorgraph.schedules.planning.ilqr.interior_point import InteriorPoint
+from factorgraph.schedules.planning.ilqr.restarts import (
+    ATTEMPT,
+    ITERATION,
+    Attempts,
+    Course,
+    Progress,
+)
 from factorgraph.schedules.planning.policy import Leg, Policy
-from factorgraph.schedules.planning.rules import Decision, Law, Limits, Situation, TrustRegion
-from factorgraph.schedules.planning.task import Task
-from factorgraph.schedules.planning.transition import Transition
 from factorgraph.variables import TIME
 
 HALVING, HALVINGS = "halving", 8
@@ -324,7 +343,9 @@ class IteratedBinding(PlanBinding):
             return Progress(np.where(held, np.inf, now.cost), damping, False)
 
         def lower(now: Centring, totals: PassTotals) -> Centring:
-            return centring.lowered(now, totals, self.how.tol, self.convex, bool(stage.choices))
+            return barrier_schedule.lowered(
+                now, totals, self.how.tol, self.convex, bool(stage.choices)
+            )
 
         point = Derived(self._point, self.path, self.feedback if stage.smoothed else None)
         about = Derived(lambda leg: leg.state.mean, self.path.at(time=Shift(1)))
@@ -410,19 +431,21 @@ class IteratedBinding(PlanBinding):
             free = search.phase == FREE
             engage = free & ~holding & ((totals.crossing > 0) | bool(self.stage.choices))
             bend = linalg.diagonal(first.hessian).max() if first.hessian.size else 0.0
-            scales = rules.either(engage, centring.measured(totals, size + saving, bend), scales)
+            scales = rules.either(
+                engage, barrier_schedule.measured(totals, size + saving, bend), scales
+            )
             saving = abs(now.cost + totals.cost - promised)
-            size = np.where(free & ~engage, size, centring.size(now.cost, totals, scales))
+            size = np.where(free & ~engage, size, barrier_schedule.size(now.cost, totals, scales))
             search = search._replace(size=size, saving=saving)
-            tol = np.maximum(tol, np.where(free, 0.0, centring.resolution(search)))
+            tol = np.maximum(tol, np.where(free, 0.0, barrier_schedule.resolution(search)))
             if self.branches and self.stage.constraints:
                 tol = np.maximum(tol, np.where(free, 0.0, SHARED_TOL))
-            met = (free & ~engage) | centring.settled(search, totals, scales, tol)
-            search = centring.aimed(search, totals, scales, engage, resumed)
+            met = (free & ~engage) | barrier_schedule.settled(search, totals, scales, tol)
+            search = barrier_schedule.aimed(search, totals, scales, engage, resumed)
             met = met & (saving <= tol * size)
-            rest = centring.yielded(search, totals, scales, now.cost, met)
+            rest = barrier_schedule.yielded(search, totals, scales, now.cost, met)
             met = met & (rest[0].phase != STARTING)
-            now = now._replace(violation=centring.violation(totals, scales))
+            now = now._replace(violation=barrier_schedule.violation(totals, scales))
         # The last plan is near, but one more step is cheap and brings it much nearer.
         settled = (saving <= tol * size) & (now.cost < np.inf) & met & ((i > 0) | ~warm)
         converged = settled & steady

@@ -17,21 +17,16 @@ from factorgraph.errors import ScheduleError, warn_unconverged
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.options import require_size
 from factorgraph.schedules.base import Binding
-from factorgraph.schedules.planning import point_based
-from factorgraph.schedules.planning.backward import (
-    BellmanBinding,
-    DynamicProgramming,
-    PlanBinding,
-    Planner,
-    Replanner,
-)
-from factorgraph.schedules.planning.iterated import Iterated, IteratedBinding
+from factorgraph.schedules.planning.base import PlanBinding, Planner, Replanner
+from factorgraph.schedules.planning.bellman.rules import Decision
+from factorgraph.schedules.planning.bellman.stage_model import Process
+from factorgraph.schedules.planning.dynamic_programming import BellmanBinding, DynamicProgramming
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.formulation.sensors import Sensors
+from factorgraph.schedules.planning.hidden_state import point_based
+from factorgraph.schedules.planning.hidden_state.probing import Prober
+from factorgraph.schedules.planning.ilqr.iterated import Iterated, IteratedBinding
 from factorgraph.schedules.planning.policy import Policy
-from factorgraph.schedules.planning.probing import Prober
-from factorgraph.schedules.planning.process import Process
-from factorgraph.schedules.planning.rules import Decision
-from factorgraph.schedules.planning.sensors import Sensors
-from factorgraph.schedules.planning.task import Task
 
 #: The most entries in the table of a partially observed step: actions, readings, and states twice.
 MOST_MOVES = 10**7
@@ -61,7 +56,7 @@ class PointBased(Planner):
             return "its state or its inputs are real"
         sensors = Sensors.of(task)
         stage = sensors.stage
-        if why := sensors.refusal or DynamicProgramming.obstacle(task):
+        if why := sensors.refusal or task.beyond_riccati:
             return why
         if stage.n or stage.nonlinear:
             return "its sensors depend on a hidden real"
@@ -118,12 +113,9 @@ class DualControl(Planner):
 
     def bind_task(self, task: Task) -> Binding:
         """Return the planner's passes, which the choice of a probe follows."""
-        how = (
-            self.planner
-            or (Iterated if DynamicProgramming.obstacle(task) else DynamicProgramming)()
-        )
+        how = self.planner or (Iterated if task.beyond_riccati else DynamicProgramming)()
         exact = isinstance(how, DynamicProgramming)
-        if why := self.obstacle(task) or (exact and DynamicProgramming.obstacle(task)):
+        if why := self.obstacle(task) or (exact and task.beyond_riccati):
             raise ScheduleError(f"{self} cannot plan here: {why}. Leave schedule= out.")
         return ProbingIterated(task, how) if isinstance(how, Iterated) else ProbingBellman(task)
 

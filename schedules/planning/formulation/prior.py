@@ -11,18 +11,20 @@ from factorgraph.errors import ImproperError, ScheduleError
 from factorgraph.layout.flat.constraints import require_feasible
 from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.schedules.chain.schedules import Filter
-from factorgraph.schedules.planning import starts
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.formulation import initial_state
+from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.variables import Ref
 
 
 def started(task: Task) -> Task:
     """Return the task that starts from the prior's first step, with every decided input at zero."""
     stage = task.stage
-    return replace(task, start=starts.assemble(stage, about(task, (*stage.modes, *stage.reals))))
+    return replace(
+        task, start=initial_state.assemble(stage, about(task, (*stage.modes, *stage.reals)))
+    )
 
 
-def about(task: Task, slots: Sequence[Slot]) -> list[starts.PartialBelief]:
+def about(task: Task, slots: Sequence[Slot]) -> list[initial_state.PartialBelief]:
     """Return what the prior says of some slots at the first step."""
     data, stage = dict(task.given), task.stage
     for name in stage.decided:
@@ -36,7 +38,7 @@ def about(task: Task, slots: Sequence[Slot]) -> list[starts.PartialBelief]:
         if problem.template.constrained:
             require_feasible(problem)
         prior = Filter().infer(problem)
-        return starts.from_posterior(prior, slots, step=0)
+        return initial_state.from_posterior(prior, slots, step=0)
     except (ImproperError, ScheduleError) as error:
         raise ScheduleError(
             f"The plan needs to know where {list(slots)} start. Pass start=. "

@@ -8,11 +8,11 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.messages.gaussian import gaussian
+from factorgraph.schedules.planning.bellman.rules import Decision
+from factorgraph.schedules.planning.bellman.stage_model import Process
 from factorgraph.schedules.planning.closed_loop import ClosedLoop
-from factorgraph.schedules.planning.process import Process
-from factorgraph.schedules.planning.rules import Decision
-from factorgraph.schedules.planning.sensors import Sensors
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.formulation.sensors import Sensors
 from factorgraph.variables import TIME
 
 #: An input's effect on the readings is in doubt if its variance is this share of its mean square.

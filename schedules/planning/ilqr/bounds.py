@@ -21,10 +21,15 @@ from factorgraph.messages.barrier import NO_BOUND
 from factorgraph.messages.discrete import align
 from factorgraph.messages.gaussian import Gaussian, total
 from factorgraph.results.beliefs import Axis
-from factorgraph.schedules.planning import rules
-from factorgraph.schedules.planning.families import constraint_names
-from factorgraph.schedules.planning.rules import DECISION, Bounded, Limits, ModeProbabilities
-from factorgraph.schedules.planning.stage import Stage
+from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman.families import constraint_names
+from factorgraph.schedules.planning.bellman.rules import (
+    DECISION,
+    Bounded,
+    Limits,
+    ModeProbabilities,
+)
+from factorgraph.schedules.planning.formulation.stage import Stage
 
 #: A branch that is less likely than this is not held to its bounds.
 UNLIKELY = 1e-6

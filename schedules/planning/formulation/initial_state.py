@@ -17,8 +17,8 @@ from factorgraph.messages.discrete import Axes, Weights, align
 from factorgraph.messages.gaussian import Moments
 from factorgraph.results.beliefs import Belief, GaussianBelief
 from factorgraph.results.posterior import Posterior
-from factorgraph.schedules.planning.rules import Situation
-from factorgraph.schedules.planning.stage import Stage
+from factorgraph.schedules.planning.bellman.rules import Situation
+from factorgraph.schedules.planning.formulation.stage import Stage
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, written
 

@@ -1,36 +1,32 @@
-"""One backward pass of costs: Riccati's recursion, its coupled form, and value iteration."""
+"""What every planner shares: its base class, the backward pass, and replanning at each step."""
 
-import copy
-import functools
 import typing
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.program import Edge, Program, Scan, Shift, Step
+from factorgraph.engine.program import Edge, Scan, Shift, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
 from factorgraph.engine.user_code.auditing import finite
 from factorgraph.engine.user_code.call_sites import DisagreementError
-from factorgraph.engine.wiring import Derived, wire
+from factorgraph.engine.wiring import wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, ScheduleError
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.layout.sliced.port_inputs import PortInputs
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.schedules.base import Binding, QueryName, Schedule
-from factorgraph.schedules.planning import rules
-from factorgraph.schedules.planning.families import StageNaming
+from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman.families import StageNaming
+from factorgraph.schedules.planning.bellman.rules import Decision, Law, Situation
+from factorgraph.schedules.planning.bellman.transition import Transition
+from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.policy import Policy
-from factorgraph.schedules.planning.rules import Decision, Law, Situation
-from factorgraph.schedules.planning.sensors import Sensors
-from factorgraph.schedules.planning.task import Task
-from factorgraph.schedules.planning.transition import Transition
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
@@ -57,7 +53,7 @@ class Planner(Schedule, Generic[Plan]):
         """Return the binding for tasks of this form."""
         if not isinstance(problem, Task):
             raise ScheduleError(f"{self} chooses inputs. Pass it to fg.plan or fg.start_plan.")
-        if problem.endless and (why := DynamicProgramming.obstacle(problem) or self.finite_only):
+        if problem.endless and (why := problem.beyond_riccati or self.finite_only):
             raise ScheduleError(f"The horizon cannot be infinite, since {why}. Give a number.")
         key = (self, problem.stage, problem.limits is None, problem.endless, problem.measured)
         return problem.template.bound(key, lambda: self.bind_task(problem))
@@ -259,108 +255,6 @@ class Replanner:
             return None
         self._kept = task, workspace, calls
         return workspace
-
-
-@dataclass(frozen=True)
-class DynamicProgramming(Planner):
-    """The risk-neutral optimum for every known state, in one backward pass.
-
-    It serves linear dynamics with quadratic costs and any Markov modes, and discrete states with
-    discrete actions. Under a belief it is the certainty-equivalent rule, which never probes.
-    """
-
-    local, finite_only = False, ""
-
-    @staticmethod
-    def obstacle(task: Task) -> str | None:
-        """Return why a task has no exact solution of this form, if it has none."""
-        stage = task.stage
-        if stage.nonlinear:
-            return f"{stage.nonlinear[0].instance} is not linear or quadratic"
-        if task.limits is not None:
-            return "the inputs have limits"
-        if stage.constraints:
-            return f"there is {stage.constraints[0].instance} to keep"
-        if stage.choices and stage.n:
-            return f"the best {stage.choices[0].name} depends on the real {stage.reals[0]}"
-        return None
-
-    def bind_task(self, task: Task) -> Binding:
-        """Return the backward pass."""
-        if why := self.obstacle(task):
-            raise ScheduleError(f"{self} cannot plan here: {why}. Use schedules.Iterated().")
-        return BellmanBinding(task)
-
-
-class BellmanBinding(PlanBinding):
-    """One backward pass, with every cost expanded about one state.
-
-    Any state would give the same policy, but one near the start loses the fewest digits.
-    """
-
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        stage, ones = self.stage, (1,) * len(self.stage.modes)
-        self.centre = Edge("centre", Spec((*ones, stage.n)), fill=0.0)
-        inputs = np.zeros((*ones, stage.m))
-        point = Derived(functools.partial(rules.point, stage), self.centre, inputs)
-        about = Derived(lambda state: np.concatenate([state, inputs], -1), self.centre)
-        decide = functools.partial(rules.decide, stage)
-        last = wire("decide", decide, [self.first, about, self.start], self.decision)
-        self.runner = Runner(Program([*self.sweep(point, self.centre, True), last]))
-
-    @functools.cached_property
-    def restarted(self) -> Runner:
-        """Only the decision depends on the start."""
-        return Runner(Program(self.program.steps[-1:]))
-
-    @functools.cached_property
-    def undecided(self) -> "BellmanBinding":
-        """The same pass without the decision, which means nothing where there is no start."""
-        other = copy.copy(self)
-        other.runner = Runner(Program(self.program.steps[:-1]))
-        return other
-
-    def filled(self, problem: Task) -> Workspace:
-        """Return a workspace in which only what `begin` writes depends on the start."""
-        workspace = super().filled(problem)
-        self._close(workspace, problem)
-        return workspace
-
-    def refill(self, workspace: Workspace, task: Task) -> None:
-        """Give a workspace from `filled` the numbers of another task of the same form."""
-        super().refill(workspace, task)
-        self._close(workspace, task)
-
-    def _close(self, workspace: Workspace, task: Task) -> None:
-        """Follow the one step of an endless task by the cost of all the rest."""
-        if task.endless:
-            from factorgraph.schedules.planning import endless, process
-
-            rest = endless.solve(process.Process(task)).cost_to_go.scaled(task.discount)
-            for array, part in zip(workspace[self.value], rest, strict=True):
-                array[-1] = part.reshape(array.shape[1:])
-
-    def load(self, problem: Any) -> Workspace:
-        """Return a workspace that holds a task's numbers, centred on its start."""
-        workspace = self.filled(problem)
-        if problem.start and not problem.endless:
-            probs, mean, _ = problem.start.belief
-            workspace[self.centre][...] = np.tensordot(probs, mean, probs.ndim)
-        return workspace
-
-    def result(self, problem: Any, workspace: Workspace) -> Policy:
-        """Return the policy."""
-        law, value = self.rows(workspace, self.law), self.rows(workspace, self.value)
-        if not all(np.isfinite(part[0]).all() for part in (*law, *value)):
-            raise self.overflow()
-        decision = problem.start and self.decided(workspace)
-        if (centre := workspace[self.centre]).any():
-            law = law._replace(step=law.step - law.gain @ centre.ravel())
-            value = value.moved(-centre)
-        return Policy(
-            problem, law, value, decision, None, Sensors.of(problem).optimal(problem), True
-        )
 
 
 def _quadratic(lead: tuple[int, ...], n: int) -> Quadratic:

@@ -11,9 +11,9 @@ from factorgraph.engine.wiring import Derived, Sender
 from factorgraph.families import Arrays
 from factorgraph.layout.sliced.port_inputs import PortInputs
 from factorgraph.messages.gaussian import stack
-from factorgraph.schedules.planning import rules
-from factorgraph.schedules.planning.families import StageNaming, spoken
-from factorgraph.schedules.planning.stage import Stage, StageFactor
+from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman.families import StageNaming, spoken
+from factorgraph.schedules.planning.formulation.stage import Stage, StageFactor
 from factorgraph.variables import TIME
 
 

@@ -17,9 +17,9 @@ from factorgraph.factor import Factor
 from factorgraph.graph import Graph, require_graph
 from factorgraph.indexes.matching import Labelled, MismatchError
 from factorgraph.options import require_count
-from factorgraph.schedules.planning.rules import Limits
-from factorgraph.schedules.planning.stage import Stage, StageFactor
-from factorgraph.schedules.planning.starts import StartBelief
+from factorgraph.schedules.planning.bellman.rules import Limits
+from factorgraph.schedules.planning.formulation.initial_state import StartBelief
+from factorgraph.schedules.planning.formulation.stage import Stage, StageFactor
 from factorgraph.template import Template
 from factorgraph.variables import GAP, TIME, Ref, Variable
 
@@ -133,6 +133,20 @@ class Task(Problem):
         """Whether a later `now` would change nothing."""
         given = (self.template.variables[name] for name in self.values)
         return self.endless or (self.stage.timeless and all(TIME not in x.over for x in given))
+
+    @property
+    def beyond_riccati(self) -> str | None:
+        """Why one backward pass cannot solve the task exactly, if it cannot."""
+        stage = self.stage
+        if stage.nonlinear:
+            return f"{stage.nonlinear[0].instance} is not linear or quadratic"
+        if self.limits is not None:
+            return "the inputs have limits"
+        if stage.constraints:
+            return f"there is {stage.constraints[0].instance} to keep"
+        if stage.choices and stage.n:
+            return f"the best {stage.choices[0].name} depends on the real {stage.reals[0]}"
+        return None
 
     def repeats(self, other: "Task") -> bool:
         """Tell whether this task differs from another only in its start."""

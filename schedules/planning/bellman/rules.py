@@ -26,7 +26,7 @@ from factorgraph.messages.functions import port_rank, recordings
 from factorgraph.messages.gaussian import OWN, Gaussian, Moments, gaussian, stack, total
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.rules import Required
-from factorgraph.schedules.planning.stage import Stage
+from factorgraph.schedules.planning.formulation.stage import Stage
 
 #: The source that stands for a small change in the state and the inputs, end to end.
 DECISION = "decision"

@@ -19,10 +19,10 @@ from factorgraph.expressions import Affine, Coefficient, affine
 from factorgraph.factor import Factor
 from factorgraph.indexes.axes import Axes
 from factorgraph.layout.sliced.grounding import Slot
-from factorgraph.schedules.planning import evidence
-from factorgraph.schedules.planning.evidence import Given, Same, Timed
-from factorgraph.schedules.planning.stage import Stage, StageFactor
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.formulation.stage import Stage, StageFactor
+from factorgraph.schedules.planning.path_integral import cost_factors
+from factorgraph.schedules.planning.path_integral.cost_factors import Given, Same, Timed
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, Variable
 
@@ -150,7 +150,7 @@ class Unrolled:
         multiplier = self._array(np.zeros(1), functools.partial(self._multiplier, each), True)
         self._multipliers.append(multiplier)
         cost = self._renamed(each)
-        return Timed(evidence.CostAsEvidence(cost, multiplier), self.clock, f"exp(-{cost})")
+        return Timed(cost_factors.CostAsEvidence(cost, multiplier), self.clock, f"exp(-{cost})")
 
     def _copy(self, slot: Slot) -> Factor:
         out, other = Ref(self._ref(slot).variable), self._ref(slot.older(-1))
@@ -199,12 +199,12 @@ class Unrolled:
         m, steps = self.stage.m, task.horizon + 1
         slope, precision = np.zeros((steps, m)), np.zeros((steps, m, m))
         for each, cost in costs:
-            values = [self._known(atom, task) for atom in evidence.port_atoms(cost)]
-            ports = evidence.ports_with_inputs(cost, values, self._inputs, m)
+            values = [self._known(atom, task) for atom in cost_factors.port_atoms(cost)]
+            ports = cost_factors.ports_with_inputs(cost, values, self._inputs, m)
             (name,) = (name for name, port in cost.ports.items() if isinstance(port, Affine))
             error, multiplier = ports[name], self._multiplier(each, task)
             local = cost.rules.expansion(**{**ports, name: error.mean})
-            local = local.through(error.roots[evidence.INPUT]).scaled(multiplier)
+            local = local.through(error.roots[cost_factors.INPUT]).scaled(multiplier)
             slope, precision = slope + local.gradient, precision + local.hessian
         # Step 0 has no inputs, and those of the last step move nothing that counts.
         precision[0] = np.eye(m)
@@ -241,7 +241,7 @@ class Unrolled:
         zero = self._array(np.zeros(self.stage.m), None, False)
         whole = Ref(self._declare("inputs ", "real", self.stage.m))
         out = Ref(self._declare("implied ", "real", self.stage.m))
-        implied = evidence.ImpliedInput(pushed[0], out, self._inputs)
+        implied = cost_factors.ImpliedInput(pushed[0], out, self._inputs)
         return [
             self._given("no input", whole, zero),
             *self._split(whole),

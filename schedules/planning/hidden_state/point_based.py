@@ -18,7 +18,7 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages import discrete, quadrature
-from factorgraph.schedules.planning.process import Branches, Process
+from factorgraph.schedules.planning.bellman.stage_model import Branches, Process
 
 #: For each round: the beliefs to add, and the entries that the delayed bound may have.
 ROUNDS = ((96, 2e4), (96, 3e5), (256, 3e6), (512, 0))

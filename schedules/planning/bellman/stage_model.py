@@ -20,11 +20,12 @@ from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages.discrete import align
 from factorgraph.messages.gaussian import OWN, Gaussian, stack
 from factorgraph.messages.quadratic import Quadratic
-from factorgraph.schedules.planning import evaluation, rules
-from factorgraph.schedules.planning.rules import DECISION, Law
-from factorgraph.schedules.planning.sensors import Sensors
-from factorgraph.schedules.planning.stage import StageFactor
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman.rules import DECISION, Law
+from factorgraph.schedules.planning.formulation import evaluation
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.formulation.sensors import Sensors
+from factorgraph.schedules.planning.formulation.stage import StageFactor
 
 
 class Branches(NamedTuple):

@@ -12,8 +12,8 @@ from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.messages.discrete import Axes
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.results.beliefs import Axis
-from factorgraph.schedules.planning.rules import DECISION, Bounded
-from factorgraph.schedules.planning.stage import Stage
+from factorgraph.schedules.planning.bellman.rules import DECISION, Bounded
+from factorgraph.schedules.planning.formulation.stage import Stage
 
 
 class StageNaming(SlotNaming):

@@ -13,8 +13,8 @@ import numpy as np
 from factorgraph.engine.linalg import diagonal
 from factorgraph.errors import ScheduleError
 from factorgraph.messages.quadratic import Quadratic
-from factorgraph.schedules.planning.families import StageNaming
-from factorgraph.schedules.planning.process import Branches, Process
+from factorgraph.schedules.planning.bellman.families import StageNaming
+from factorgraph.schedules.planning.bellman.stage_model import Branches, Process
 
 MOST_STEPS = 2**15
 #: The most unknowns that policy iteration solves for at once.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from factorgraph.engine.tree import Array
-from factorgraph.schedules.planning.rules import either
+from factorgraph.schedules.planning.bellman.rules import either
 
 #: The bounds are ignored; or their slacks and prices are about to be set; or those are moving.
 FREE, STARTING, RUNNING = 0.0, 1.0, 2.0

@@ -20,9 +20,11 @@ from factorgraph.messages.discrete import align
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.results.beliefs import Axis
-from factorgraph.schedules.planning import centring, rules
-from factorgraph.schedules.planning.bounds import SIDES, Bounds, Excess
-from factorgraph.schedules.planning.centring import (
+from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman.rules import Bounded, Law, Situation
+from factorgraph.schedules.planning.bellman.transition import Transition
+from factorgraph.schedules.planning.ilqr import barrier_schedule
+from factorgraph.schedules.planning.ilqr.barrier_schedule import (
     FREE,
     RUNNING,
     STARTING,
@@ -30,13 +32,12 @@ from factorgraph.schedules.planning.centring import (
     Magnitudes,
     PassTotals,
 )
+from factorgraph.schedules.planning.ilqr.bounds import SIDES, Bounds, Excess
 from factorgraph.schedules.planning.policy import Leg
-from factorgraph.schedules.planning.rules import Bounded, Law, Situation
-from factorgraph.schedules.planning.transition import Transition
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
-    from factorgraph.schedules.planning.iterated import IteratedBinding
+    from factorgraph.schedules.planning.ilqr.iterated import IteratedBinding
 
 
 class Pressure(NamedTuple):
@@ -161,7 +162,9 @@ class InteriorPoint:
             best = Interior.best(amount, barrier, penalty)
             point = rules.either(self._outright, best, point)
             value = np.where(live & self._outright, best.cost(barrier), 0.0).sum((-2, -1))
-        softness = centring.SOFTNESS * scales.reach**2 / (scales.cost * self.bounds.firmness)
+        softness = (
+            barrier_schedule.SOFTNESS * scales.reach**2 / (scales.cost * self.bounds.firmness)
+        )
         pull, bend = (np.where(live, x, 0.0) for x in point.model(amount, barrier, softness))
         G, slope = excess.slope, np.where(live, point.price, 0.0) + pull
         gradient = np.matvec(G, slope[..., 0, :] - slope[..., 1, :])

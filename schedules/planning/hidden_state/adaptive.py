@@ -22,10 +22,10 @@ from factorgraph.graph import Graph
 from factorgraph.layout.wrapper import Wrapper
 from factorgraph.messages.discrete import draw_by_normal
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian
-from factorgraph.schedules.planning.probing import allowed
-from factorgraph.schedules.planning.process import Process
-from factorgraph.schedules.planning.rules import Decision
-from factorgraph.schedules.planning.task import Task
+from factorgraph.schedules.planning.bellman.rules import Decision
+from factorgraph.schedules.planning.bellman.stage_model import Process
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.hidden_state.probing import allowed
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, Variable, is_random
 

@@ -15,10 +15,10 @@ from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.results.posterior import Posterior
-from factorgraph.schedules.planning import prior, starts
-from factorgraph.schedules.planning.stage import Stage
-from factorgraph.schedules.planning.starts import PartialBelief, StartBelief
-from factorgraph.schedules.planning.task import Task, TemplateWithCosts
+from factorgraph.schedules.planning.formulation import initial_state, prior
+from factorgraph.schedules.planning.formulation.initial_state import PartialBelief, StartBelief
+from factorgraph.schedules.planning.formulation.problem import Task, TemplateWithCosts
+from factorgraph.schedules.planning.formulation.stage import Stage
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, Variable
 
@@ -163,7 +163,7 @@ def widened(task: Task, given: Any) -> Task:
         )
     if isinstance(given, Mapping | Posterior):
         with contextlib.suppress(DataError):
-            known = starts.described(stage, given, task)
+            known = initial_state.described(stage, given, task)
             return replace(task, whole=functools.partial(_completed, task, known, stage))
     return task
 
@@ -181,4 +181,4 @@ def _completed(task: Task, known: list[PartialBelief], stage: Stage) -> StartBel
     ]
     if rest := [x for x in rest if x not in decided]:
         known += prior.about(task, rest)
-    return starts.assemble(stage, known)
+    return initial_state.assemble(stage, known)

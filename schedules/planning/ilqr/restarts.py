@@ -15,14 +15,14 @@ from factorgraph.families import Arrays, scalar
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.options import generator
-from factorgraph.schedules.planning.bounds import Excess, snapped
+from factorgraph.schedules.planning.bellman.rules import Law, Situation, either
+from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.ilqr.bounds import Excess, snapped
 from factorgraph.schedules.planning.policy import Leg
-from factorgraph.schedules.planning.rules import Law, Situation, either
-from factorgraph.schedules.planning.task import Task
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
-    from factorgraph.schedules.planning.iterated import IteratedBinding
+    from factorgraph.schedules.planning.ilqr.iterated import IteratedBinding
 
 ATTEMPT, ITERATION = "attempt", "iteration"
 #: The first attempt follows the guess. The next holds the state where it starts, and follows the

@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py [words in a row's name ...] [--json FILE] [--chart FILE]
 
-Each row runs in a process of its own, with an empty kernel cache.
+Each row runs in a process of its own, with an empty kernel cache. Any that falls short of the
+least ratio set for it in `rows/` is named after the table.
 """
 
 import argparse
@@ -73,44 +74,35 @@ def readable(seconds):
     return f"{seconds * scale:.3g} {unit}"
 
 
+def ratio(found):
+    return found["theirs"] / found["ours"]
+
+
 def line(found):
-    ratio = found["theirs"] / found["ours"]
-    target = "none" if found["target"] is None else f"{found['target']:g}x"
-    if ratio < (found["target"] or 0):
-        target += ", missed" if ratio >= 1 else ", the peer wins"
     cells = [found["name"], found["peer"], readable(found["theirs"]), readable(found["ours"])]
-    cells += [f"{ratio:.{1 if ratio > 0.2 else 3}f}x", target, f"{found['cold']:.2f} s"]
+    cells += [f"{ratio(found):.{1 if ratio(found) > 0.2 else 3}f}x", f"{found['cold']:.2f} s"]
     return "| " + " | ".join([*cells, f"{found['peak'] / 1e6:.1f} MB"]) + " |"
 
 
 def chart(results, path):
+    """Draw the rows that race a library, or the plain code that a user would otherwise write."""
     from matplotlib.figure import Figure
 
-    results = [found for found in reversed(results) if (found["target"] or 0) >= 1]
-    ratios = [found["theirs"] / found["ours"] for found in results]
+    results = [found for found in reversed(results) if (found["target"] or 0) >= 0.3]
+    names, ratios = [found["name"] for found in results], [*map(ratio, results)]
     figure = Figure(figsize=(9, 1.2 + 0.24 * len(results)), layout="constrained")
-    ax, names = figure.subplots(), [found["name"] for found in results]
-    colours = ["C0" if r >= f["target"] else "C1" for r, f in zip(ratios, results, strict=True)]
-    ax.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    ax.plot([found["target"] for found in results], names, "k|", markersize=11, label="target")
-    for name, ratio, found in zip(names, ratios, results, strict=True):
-        ax.annotate(
-            f"{ratio:.1f}x",
-            (max(ratio, found["target"]), name),
-            (5, -3),
-            textcoords="offset points",
-            size=8,
-        )
+    ax, colours = figure.subplots(), ["C0" if r >= 1 else "C1" for r in ratios]
+    bars = ax.barh(names, [r - 1 for r in ratios], left=1, color=colours)
+    ax.bar_label(bars, [f"{r:.1f}x" for r in ratios], padding=3, size=8)
     ax.set(
         xscale="log",
         xlabel="the fastest peer's time over ours",
-        xlim=(min(*ratios, 1) * 0.9, max(ratios) * 1.6),
+        xlim=(min(*ratios, 1) * 0.7, max(ratios) * 1.6),
     )
     ticks = [tick for tick in (1, 2, 5, 10, 20, 50) if tick < ax.get_xlim()[1]]
     ax.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     ax.tick_params(axis="y", labelsize=8)
     ax.margins(y=0.01)
-    ax.legend(loc="lower right")
     figure.savefig(path, dpi=100)
 
 
@@ -124,10 +116,8 @@ def main():
     if args.row:
         print(json.dumps(measure(next(row for row in all_rows() if row.name == args.row))))
         return 0
-    print(
-        "| Workload | Fastest peer | Its time | Ours | Ratio | Target | First call | Peak memory |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Workload | Fastest peer | Its time | Ours | Ratio | First call | Peak memory |")
+    print("|---|---|---|---|---|---|---|")
     results, failed = [], False
     for row in all_rows():
         if args.words and not any(word.lower() in row.name.lower() for word in args.words):
@@ -144,6 +134,9 @@ def main():
             continue
         results.append(json.loads(done.stdout.splitlines()[-1]))
         print(line(results[-1]), flush=True)
+    for found in results:
+        if ratio(found) < (found["target"] or 0):
+            print(f"{found['name']}: {ratio(found):.2f}x is short of {found['target']:g}x")
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     if args.chart:

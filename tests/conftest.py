@@ -18,8 +18,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """Keep the tests' kernels out of the user's own cache."""
-    os.environ.setdefault("FACTORGRAPH_CACHE", str(tmp_path_factory.mktemp("kernels")))
+    """Keep the tests' kernels out of the user's own cache, in one that a run's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("FACTORGRAPH_CACHE", str(shared / "kernels"))
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,6 @@ SLOPES: dict[str, tuple[Callable[..., Array] | None, ...]] = {
     "arctan": (lambda y, x: 1.0 / (1.0 + x * x),),
     "arctan2": (lambda y, a, b: _angle(b, a), lambda y, a, b: -_angle(a, b)),
     "arcsinh": (lambda y, x: 1.0 / np.hypot(x, 1.0),),
-    "arccosh": (lambda y, x: 1.0 / np.sqrt((x - 1.0) * (x + 1.0)),),
     "arctanh": (lambda y, x: 1.0 / ((1.0 - x) * (1.0 + x)),),
     "erf": (lambda y, x: 2 / math.sqrt(math.pi) * np.exp(-x * x),),
     "erfc": (lambda y, x: -2 / math.sqrt(math.pi) * np.exp(-x * x),),

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,10 +15,14 @@ from llvmlite.binding import ffi
 
 from factorgraph.engine import sharing
 from factorgraph.engine.native import symbols
+from factorgraph.errors import ScheduleError
 
 if TYPE_CHECKING:
     from factorgraph.engine.native.ir import Builder, Subroutine
 
+#: For each value of ``$FACTORGRAPH_ISA``, the feature of x86 processors that kernels go without.
+#: LLVM then drops all that builds on it. No value asks for more than the processor has.
+WITHHELD = {"native": None, "avx512": None, "avx2": "avx512f", "sse4": "avx"}
 #: Subroutines are compiled in modules of about this much text, which the cores share out.
 MODULE_CHARACTERS = 150_000
 #: A kernel with more of them than this counts as long.
@@ -30,11 +35,16 @@ _LLVM = threading.RLock()  # for its options and its global context
 
 @functools.cache
 def host() -> tuple[str, str]:
-    """Start LLVM, and return the name and the features of this processor."""
+    """Start LLVM, and return this processor's name and those of its features that may be used."""
+    isa = os.environ.get("FACTORGRAPH_ISA", "").strip().lower() or "native"
+    if isa not in WITHHELD:
+        raise ScheduleError(f"FACTORGRAPH_ISA must be one of {', '.join(WITHHELD)}, not {isa!r}.")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     symbols.bind()
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    features = llvm.get_host_cpu_features()
+    limit = f",-{WITHHELD[isa]}" if features.pop(WITHHELD[isa], False) else ""
+    return llvm.get_host_cpu_name(), features.flatten() + limit
 
 
 def platform() -> tuple[str, ...]:
@@ -43,9 +53,9 @@ def platform() -> tuple[str, ...]:
 
 
 def width() -> int:
-    """Return how many floats this processor's vectors hold."""
+    """Return how many floats the vectors of a kernel hold."""
     features = host()[1].split(",")
-    return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
+    return 2 if "+avx" not in features else 8 if "+avx512f" in features else 4
 
 
 def objects(builder: "Builder") -> list[bytes]:

@@ -22,6 +22,8 @@ TOLERANCE = 1e-6
 class Normal(Factor):
     """``out = mean + noise``, with ``noise ~ N(0, cov)``.
 
+    Any array here may be a `Parameter`, vary with time, or be picked by `fg.select`.
+
     Parameters
     ----------
     out
@@ -31,8 +33,6 @@ class Normal(Factor):
     cov
         A covariance (n, n) of any rank, variances (n,), or a scalar for that multiple of the
         identity. Zero makes the relation exact.
-
-    Any array here may be a `Parameter`, vary with time, or be picked by `fg.select`.
     """
 
     child = "out"

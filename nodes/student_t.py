@@ -56,6 +56,8 @@ class TailSums(NamedTuple):
 class StudentT(Independent):
     """``out = mean + scale * noise``, where each component's noise is an independent Student's t.
 
+    Any array here may be a `Parameter`, vary with time, or be picked by `fg.select`.
+
     Parameters
     ----------
     out
@@ -66,8 +68,6 @@ class StudentT(Independent):
         Positive, for each component or for all. It is in the units of `out`, not their square.
     dof
         The degrees of freedom, likewise. One gives Cauchy noise, and many give Gaussian noise.
-
-    Any array here may be a `Parameter`, vary with time, or be picked by `fg.select`.
     """
 
     additive = heavy_tailed = True

@@ -1,5 +1,7 @@
 """Every example in the README, the docs and the tutorials runs."""
 
+import inspect
+import pkgutil
 import re
 import runpy
 from pathlib import Path
@@ -9,8 +11,19 @@ import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
+PUBLIC_MODULES = [
+    "factorgraph",
+    "factorgraph.models",
+    "factorgraph.models.mosaic",
+    "factorgraph.models.plants",
+    "factorgraph.nodes",
+    "factorgraph.plots",
+    "factorgraph.schedules",
+    "factorgraph.schedules.custom",
+    "factorgraph.schedules.debugging",
+]
 
 
 def examples(page):
@@ -40,13 +53,19 @@ def test_a_tutorial_opens_as_a_notebook_and_runs(tutorial):
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target in re.findall(
             r"\]\((?!http)([^)#]+)", re.sub(r"`[^`]*`", "", page.read_text("utf-8"))
         ):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-def test_the_api_reference_is_current():
-    written = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
-    assert written["PAGE"].read_text("utf-8") == written["page"](), "run python docs/write_api.py"
+def test_the_api_reference_lists_every_public_name_once():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
+    assert len(listed) == len(set(listed))
+    shown = {(path.rpartition(".")[2], id(pkgutil.resolve_name(path))) for path in listed}
+    for path in PUBLIC_MODULES:
+        module = pkgutil.resolve_name(path)
+        for name in module.__all__:
+            value = getattr(module, name)
+            assert inspect.ismodule(value) or (name, id(value)) in shown, f"{path}.{name}"

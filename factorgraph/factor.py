@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from factorgraph.axis_roles import Roles
 from factorgraph.coefficients import Values
 from factorgraph.engine.packages import is_toolkits
 from factorgraph.engine.user_code.auditing import Function, defined
@@ -18,9 +19,8 @@ from factorgraph.engine.user_code.pinning import Pin, Session
 from factorgraph.errors import GraphError, MissingRuleError
 from factorgraph.expressions import Affine, Coefficient, Varying
 from factorgraph.indexes.matching import Along
-from factorgraph.roles import Roles
+from factorgraph.missing_rules import missing_rule
 from factorgraph.rules import TRACED, Capabilities, Flags, Required, Rules
-from factorgraph.stubs import missing_rule
 from factorgraph.variables import TIME, UNNAMED, Ref, is_random
 
 #: The axis along which a factor with plain index arrays in ``.at`` is repeated.
@@ -73,6 +73,13 @@ class Factor(Flags):
 
     def check(self) -> None:
         """Raise `GraphError` if the ports' shapes do not fit each other. Called on `Graph.add`."""
+
+    def refuse_input_child(self) -> None:
+        """Raise `GraphError` if the factor would be the distribution of an input."""
+        if (out := self.defines) is not None and out.variable.kind == "input":
+            raise GraphError(
+                f"{out} is an input, so it has no distribution. Declare it with g.real."
+            )
 
     def clean(self, port: str, values: np.ndarray) -> np.ndarray:
         """Check the numbers of a coefficient port, and return them in the form that rules take."""
@@ -199,15 +206,7 @@ class Factor(Flags):
     def part(self) -> tuple[Ref, np.ndarray] | None:
         """The real variable that the child is all or part of, and which of its components."""
         port = self.ports[self.child] if self.child else None
-        if not isinstance(port, Affine):
-            return None
-        (operations, source), *others = port.terms
-        if others or not isinstance(source, Ref) or any(x.kind != "[]" for x in operations):
-            return None
-        components = np.arange(source.variable.size)
-        for operation in operations:
-            components = components[list(operation.by)]
-        return source, components
+        return components_of(port)
 
     @property
     def scheduling(self) -> list[Ref]:
@@ -345,6 +344,19 @@ class Factor(Flags):
             own = str(self.defines)
             return f"{type(self).__name__}({own} | {', '.join(n for n in names if n != own)})"
         return f"{type(self).__name__}({', '.join(names)})"
+
+
+def components_of(port: Any) -> tuple[Ref, np.ndarray] | None:
+    """Return a real variable and some of its components, if a port is no more than those."""
+    if not isinstance(port, Affine):
+        return None
+    (operations, source), *others = port.terms
+    if others or not isinstance(source, Ref) or any(x.kind != "[]" for x in operations):
+        return None
+    components = np.arange(source.variable.size)
+    for operation in operations:
+        components = components[list(operation.by)]
+    return source, components
 
 
 def written_out(factors: Sequence[Factor]) -> list[Factor]:

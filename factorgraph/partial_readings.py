@@ -8,7 +8,6 @@ import numpy as np
 from factorgraph.engine.control import each
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.engine.user_code.auditing import Function
-from factorgraph.errors import DataError, FactorGraphError
 
 
 def separates(terms: Callable[[Array], Array], reading: Array) -> Array:
@@ -41,13 +40,9 @@ class Refusal(Function):
         """Return zero, to be added to the rule's result so that the check is kept."""
         return self([np.where(usable, 0.0, 1.0)], sound=lambda flag: flag == 0)
 
-    def report(self, given: Tree, result: Tree, faults: list[FactorGraphError] | None) -> None:
-        """Raise the error, or note it if it is the first."""
-        error = DataError(self._message)
-        if faults is None:
-            raise error
-        if not faults:
-            faults.append(error)
+    def complaint(self, given: Tree, result: Tree) -> str:
+        """Return the message, which does not depend on the reading."""
+        return self._message
 
 
 def _same(a: Array, b: Array) -> Array:

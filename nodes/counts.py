@@ -14,8 +14,8 @@ from factorgraph.expressions import Coefficient, affine
 from factorgraph.learning import Cells, Design, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import marginals
-from factorgraph.nodes.custom import scalar
-from factorgraph.nodes.custom.independent import Independent, OutputTerms, Slopes
+from factorgraph.nodes.independent import Independent, OutputTerms, Slopes
+from factorgraph.nodes.quadrature import scalar
 from factorgraph.variables import Ref
 
 #: A belief about a log rate or a logit is nearly Gaussian below this standard deviation.

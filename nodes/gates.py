@@ -12,9 +12,10 @@ from factorgraph.factor import Factor
 from factorgraph.learning import Cells, Counts, Pinned, Quadratic, Scatter, Surrogate
 from factorgraph.messages import discrete, quadrature
 from factorgraph.messages.gaussian import Gaussian, gaussian
-from factorgraph.nodes.custom.integration import RESOLUTION
-from factorgraph.nodes.gate_quadrature import Gated, log_share
 from factorgraph.nodes.normal import covariance
+from factorgraph.nodes.quadrature.adaptive import RESOLUTION
+from factorgraph.nodes.quadrature.gates import Gated, log_share
+from factorgraph.options import require_count
 from factorgraph.variables import Ref, require_discrete
 
 #: A gate of this sharpness cuts a belief, and does so often if at this share of its occurrences.
@@ -43,8 +44,8 @@ class Gate(Factor):
 
     def __init__(self, out: Ref, by: Any, points: int | None, **arrays: Any) -> None:
         require_discrete(out, type(self).__name__)
-        if points is not None and (not isinstance(points, int | np.integer) or points < 1):
-            raise GraphError(f"The gate of {out} needs a positive count of points, not {points!r}.")
+        if points is not None:
+            require_count(points, "points", error=GraphError)
         ports = {name: coefficient(x, f"the {name} of a gate") for name, x in arrays.items()}
         super().__init__(out=out, by=affine(by), **ports)
         self.points = points

@@ -57,10 +57,7 @@ class Normal(Factor):
     def check(self) -> None:
         """Require the variable, its mean and its covariance to agree in size."""
         out, mean = self.ports["out"], self.ports["mean"]
-        if self.defines is not None and self.defines.variable.kind == "input":
-            raise GraphError(
-                f"{out} is an input, so it has no distribution. Declare it with g.real."
-            )
+        self.refuse_input_child()
         self.size = n = out.size or mean.size
         if mean.size not in (None, n):
             raise GraphError(f"{out} has {n} components, but its mean has {mean.size}.")

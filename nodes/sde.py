@@ -13,7 +13,7 @@ from factorgraph.expressions import Affine, Coefficient, Operation, Term, Varyin
 from factorgraph.expressions import discretisation as exact
 from factorgraph.expressions.arithmetic import applied, coefficient
 from factorgraph.expressions.matrices import include, is_zero, square_matrix, term_matrix
-from factorgraph.factor import Factor
+from factorgraph.factor import Factor, components_of
 from factorgraph.messages.flows import DIFFUSION, START, STEP, Flow
 from factorgraph.messages.functions import argument_ports
 from factorgraph.messages.gaussian import Gaussian, Moments, stack
@@ -238,20 +238,16 @@ class NonlinearSDE(SDE, Nonlinear):
         Nonlinear.__init__(self, out, drift, cov=0.0, **options)
         self.ports[START], reads = affine(out.prev), list[Any]()
         for name, port in argument_ports(arguments).items():
-            (operations, source), *others = port.terms
             if not any(map(self._is_state, port.atoms())):
                 reads.append(name)
                 self.ports[name] = port
-            elif others or any(kind != "[]" for kind, _ in operations):
+            elif (part := components_of(port)) is None:
                 raise GraphError(
                     f"In SDE({out}): the argument {port} mixes the state with other terms. Pass "
                     f"{out.prev} or components of it, and combine them within the function."
                 )
             else:
-                chosen = np.arange(source.variable.size)
-                for _, by in operations:
-                    chosen = chosen[list(by)]
-                reads.append(tuple(chosen.tolist()) if operations else None)
+                reads.append(tuple(part[1].tolist()) if port.terms[0].operations else None)
         self.tol, self.reads = tol, tuple(reads)
 
     def _capabilities(self) -> Capabilities:

@@ -11,7 +11,7 @@ from factorgraph.learning import Cells, Design, Pinned, Quadratic, Surrogate
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import Ahead, GaussianSite, Reweighted, one_at_a_time
 from factorgraph.messages.votes import Misfits
-from factorgraph.nodes.custom.independent import Independent, OutputTerms, Slopes
+from factorgraph.nodes.independent import Independent, OutputTerms, Slopes
 
 #: The variance is ``dof / (dof - 2)`` squared scales. Where a Gaussian must stand for the noise,
 #: that divisor is taken to be at least this.
@@ -96,7 +96,7 @@ class StudentT(Independent):
         if not isinstance(out, Gaussian):
             seen = ~np.isnan(out)
             out = np.where(seen, out, 0.0)
-        noise = self._misses(scale, dof)
+        noise = self._likelihood(scale, dof)
         half = noise.dof / 2
         # For many degrees of freedom the two logs cancel, and their series is better.
         ratio = gammaln(half + 0.5) - gammaln(half) - 0.5 * np.log(half)
@@ -127,7 +127,7 @@ class StudentT(Independent):
         """Bailey's polar method. The noise's first digits give the radius, the rest the angle."""
         from scipy.special import erfc
 
-        scale, dof = self._misses(scale, dof)
+        scale, dof = self._likelihood(scale, dof)
         radius = np.sqrt(dof * np.expm1(-2 / dof * np.log(erfc(abs(noise) / np.sqrt(2)))))
         turns = 2.0**20 * abs(noise)
         return mean + scale * np.sign(noise) * radius * np.cos(
@@ -149,7 +149,7 @@ class StudentT(Independent):
         from scipy.special import polygamma, psi
 
         (slopes, count, squares, tails, hidden), ports = total, self.ports
-        noise = self._misses(*(cells.value(ports[name]) for name in HeavyTails._fields))
+        noise = self._likelihood(*(cells.value(ports[name]) for name in HeavyTails._fields))
         scale, dof, some = *noise, np.maximum(count, 1e-300)
         by_scale = (squares - count) / scale, count * (1 + np.sqrt(squares / some)) / scale**2
         slope = (count * (psi((dof + 1) / 2) - psi(dof / 2)) - tails + (squares - count) / dof) / 2
@@ -159,7 +159,7 @@ class StudentT(Independent):
         by_dof = slope, np.maximum(count * information, 2 * abs(slope) / dof)
         design = Design(ports["out"], cells, self.size, minus=ports["mean"])
         found = slopes.newton(design, slopes.curvature)
-        entries = self._misses(*(cells.entries(ports[name]) for name in HeavyTails._fields))
+        entries = self._likelihood(*(cells.entries(ports[name]) for name in HeavyTails._fields))
         for name, at, parts in zip(HeavyTails._fields, entries, (by_scale, by_dof), strict=True):
             # Many readings share in each jump of a state, so two moments say little of its tails.
             if ports[name].parameters and hidden.any():
@@ -172,11 +172,11 @@ class StudentT(Independent):
     def _curvature(self, likelihood: HeavyTails, slope: Array, weight: Array) -> Array:
         return weight - 2 * slope * slope / (likelihood.dof + 1)
 
-    def _misses(self, scale: Array, dof: Array) -> HeavyTails:
+    def _likelihood(self, scale: Array, dof: Array) -> HeavyTails:
         """Return the scale and the degrees of freedom, each with an axis of components."""
         given = {"scale": scale, "dof": dof}
         return HeavyTails(*(x if self.ports[k].shape else x[..., None] for k, x in given.items()))
 
     def _variance(self, scale: Array, dof: Array) -> Array:
-        scale, dof = self._misses(scale, dof)
+        scale, dof = self._likelihood(scale, dof)
         return scale * scale * (1 + 2 / np.maximum(dof - 2, LEAST_EXCESS))

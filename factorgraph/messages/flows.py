@@ -16,7 +16,6 @@ from factorgraph.engine.cases import entry
 from factorgraph.engine.control import each, loop
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.engine.user_code.auditing import Function, finite
-from factorgraph.errors import DataError, FactorGraphError
 from factorgraph.messages.functions import Applied, recordings
 from factorgraph.messages.quadratic import square
 
@@ -34,12 +33,15 @@ NOISE_SLACK = 100.0
 ROUND_OFF = 1e-15
 #: How many parts each run of the midpoint rule cuts a substep into.
 PARTS = (2, 4, 6, 8)
+#: Every run reads the rate at multiples of 1/24 of a substep, so all miss a cycle of that period.
+#: One more reading, this far in, shows it: it then strays by over `SUSPECT` of the most they saw.
+PROBE, SUSPECT = (math.sqrt(5) - 1) / 200, 0.1
 #: The power of a substep that its estimated error grows by, and how much shorter to aim.
 ORDER, SAFETY = 2 * len(PARTS) - 1, 1.1
 
 
 def _stages() -> np.ndarray:
-    """Return a row for each evaluation of the rate but the first.
+    """Return a row for each evaluation of the rate but the first. The last is the `PROBE`.
 
     It has the length of a part, whether a run starts there, and its weights in result and error.
     """
@@ -48,9 +50,8 @@ def _stages() -> np.ndarray:
         return math.prod(k * k / (k * k - j * j) for j in among if j != k) * (k in among)
 
     ends = {k: [weight(k, PARTS), weight(k, PARTS) - weight(k, PARTS[1:])] for k in PARTS}
-    return np.array(
-        [[1 / k, i == 0, *(ends[k] if i == k - 1 else (0, 0))] for k in PARTS for i in range(k)]
-    )
+    rows = [[1 / k, i == 0, *(ends[k] if i == k - 1 else (0, 0))] for k in PARTS for i in range(k)]
+    return np.array([*rows, [PROBE, True, 0, 0]])
 
 
 STAGES = _stages()
@@ -60,17 +61,18 @@ def extrapolated(rate: Callable[[Array], Array], z: Array, first: Array, h: Arra
     """Return the change over a substep h from z, where the rate is `first`, and its error."""
 
     def stage(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        (before, now, change, error, wobble), row = state, entry(STAGES, i)
+        (before, now, change, error, wobble, seen, _), row = state, entry(STAGES, i)
         part, starts = h * row[0], row[1] > 0
         before, now = np.where(starts, 0.0, before), np.where(starts, part * first, now)
-        after = before + 2 * part * rate(z + now)
+        here = rate(z + now)
+        after, stray = before + 2 * part * here, abs(here - first)
         smooth = (before + 2 * now + after) / 4
         sums = change + row[2] * smooth, error + row[3] * smooth, wobble + row[2] * (smooth - now)
-        return now, after, *sums
+        return now, after, *sums, np.maximum(seen, stray), np.maximum(stray - SUSPECT * seen, 0.0)
 
     # Across a jump, all the runs may agree on a wrong value. Only their smoothing tells of that.
-    *_, change, error, wobble = loop(len(STAGES), stage, (np.zeros(z.shape),) * 5)
-    return change, abs(error) + abs(wobble)
+    *_, change, error, wobble, _, missed = loop(len(STAGES), stage, (np.zeros(z.shape),) * 7)
+    return change, abs(error) + abs(wobble) + h * missed
 
 
 def integrated(
@@ -243,16 +245,12 @@ def _way_left(left: Array, *_: Array) -> Array:
 class Arrival(Function):
     """Reports a step that was not completed. Compiled code notes it as it does a user's fault."""
 
-    def report(self, given: Tree, result: Tree, faults: list[FactorGraphError] | None) -> None:
-        """Raise the error for an unfinished step, or note it if it is the first."""
+    def complaint(self, given: Tree, result: Tree) -> str:
+        """Return the message for an unfinished step."""
         left, dt, start, *_ = given[0]
-        error = DataError(
+        return (
             f"{self} is too stiff to follow from {start} over a step of {dt:g}, or it blows up, "
             f"jumps or is undefined there: the substeps (at most {MOST_SUBSTEPS:,}) came "
             f"{1 - left:.1%} of the way. An affine drift may be of any stiffness. Otherwise put "
             "the fastest state at its equilibrium, smooth the jump, or take shorter steps."
         )
-        if faults is None:
-            raise error
-        if not faults:
-            faults.append(error)

@@ -48,10 +48,7 @@ class Regression(Factor):
     def check(self) -> None:
         """Require the variable and its offset to agree in size."""
         out, offset = self.ports["out"], self.ports["offset"]
-        if self.defines is not None and self.defines.variable.kind == "input":
-            raise GraphError(
-                f"{out} is an input, so it has no distribution. Declare it with g.real."
-            )
+        self.refuse_input_child()
         n = out.size or offset.size or 1
         if offset.size not in (None, n):
             raise GraphError(f"{out} has {n} components, but {offset} has {offset.size}.")

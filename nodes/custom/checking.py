@@ -10,7 +10,8 @@ from factorgraph.errors import GraphError, UnknownNameError
 from factorgraph.factor import Factor
 from factorgraph.nodes.custom import comparisons
 from factorgraph.nodes.custom.comparisons import Discrepancy
-from factorgraph.nodes.custom.trial import RandomCase
+from factorgraph.nodes.custom.random_case import RandomCase
+from factorgraph.options import generator, require_count
 
 
 @dataclass(frozen=True)
@@ -71,20 +72,19 @@ def check(
     """
     if not isinstance(node, Factor):
         raise GraphError(f"check takes a node with its ports, as Graph.add does, not {node!r}.")
-    if not isinstance(cases, int) or cases < 1:
-        raise GraphError(f"check tries a positive number of cases, not {cases!r}.")
+    require_count(cases, "cases", error=GraphError)
     node = node if node.is_resolved else node.resolved()
     for name in (*(known or {}), *(beliefs or {})):
         if name not in node.ports:
             raise UnknownNameError("port", name, node.ports, f" in {node}")
-    rng, gaps = np.random.default_rng(seed), dict[tuple[str, str], float]()
+    rng, gaps = generator(seed), dict[tuple[str, str], float]()
     untraced: dict[str, str] = {}
     with np.errstate(all="ignore"):
         for number in range(cases):
-            trial = RandomCase(node, known or {}, beliefs or {}, number, rng)
-            for rule, against, gap in comparisons.every(trial, prior):
+            case = RandomCase(node, known or {}, beliefs or {}, number, rng)
+            for rule, against, gap in comparisons.every(case, prior):
                 gaps[rule, against] = float(np.maximum(gaps.get((rule, against), 0.0), gap))
-            untraced |= trial.untraced
+            untraced |= case.untraced
     if not gaps:
         raise node.lacks("log_density", needed="that another could be checked against")
     findings = tuple(Discrepancy(*key, gap) for key, gap in gaps.items())

@@ -19,8 +19,8 @@ from factorgraph.messages import discrete, quadrature, sigma_points
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI, condition
 from factorgraph.messages.functions import argument_ports, port_rank, recordings
 from factorgraph.messages.gaussian import Gaussian, Moments, stack
-from factorgraph.nodes.custom import integration, peaks
 from factorgraph.nodes.custom.returns import as_gaussian, as_tilt, is_log, is_scaled, of_shape
+from factorgraph.nodes.quadrature import adaptive, peaks
 from factorgraph.partial_readings import Refusal, separates
 from factorgraph.rules import Capabilities, Required
 from factorgraph.variables import Ref
@@ -92,7 +92,7 @@ class Node(Factor):
     @property
     def resolution(self) -> float:
         """As for any factor: that of quadrature at a step, unless moments are in closed form."""
-        return 0.0 if self.effort == 1 else integration.RESOLUTION
+        return 0.0 if self.effort == 1 else adaptive.RESOLUTION
 
     @property
     def effort(self) -> int:
@@ -401,10 +401,10 @@ class Node(Factor):
     draw: Callable[..., Any] = _draw
 
     def _require_few(self, n: int, about: str, rule: str) -> None:
-        if n > integration.MOST_COMPONENTS:
+        if n > adaptive.MOST_COMPONENTS:
             needed = (
                 f"for the {n} unknown components of {about}, since quadrature reaches only "
-                f"{integration.MOST_COMPONENTS}. Pass it just those it needs, as x['name'] or C @ x"
+                f"{adaptive.MOST_COMPONENTS}. Pass it just those it needs, as x['name'] or C @ x"
             )
             raise self.lacks(rule, needed=needed)
 
@@ -423,7 +423,7 @@ def _for_any_cases(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
     return general
 
 
-def _pointwise(log_density: Callable[[Array], Array]) -> integration.LogDensity:
+def _pointwise(log_density: Callable[[Array], Array]) -> adaptive.LogDensity:
     def at(points: Array) -> Array:
         logs = each(points.shape[-1], lambda i: log_density(entry(points.T, i)))
         return np.where(np.isnan(logs), -np.inf, logs)  # NaN is outside the support

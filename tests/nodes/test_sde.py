@@ -348,3 +348,16 @@ def test_a_step_that_is_absent_or_not_positive_is_refused():
     for g in spring(timer=True), spring(as_function, timer=True):
         with pytest.raises(fg.DataError, match=r"time 2.*run backward"):
             fg.infer(g, plain | {"dt": [1.0, 1.0, 0.0]})
+
+
+@pytest.mark.parametrize("cycles", [24, 48, 168])
+def test_forcing_with_a_whole_number_of_cycles_in_a_step_is_followed(cycles):
+    def drift(x, cycles):
+        return np.array([np.cos(2 * np.pi * cycles * x[1] + 0.4) - 0.3 * x[0], 1.0])
+
+    g = fg.Graph()
+    x = g.real("x", ["level", "clock"], over="time")
+    forced = SDE(x, drift, x.prev, float(cycles), dt=1.0, method="linearise")
+    post = fg.infer(g.add(Normal(x.first, [1.0, 0.0], cov=0.0), forced), sizes={"time": 2})
+    steady = (np.exp(0.4j) / (0.3 + 2j * np.pi * cycles)).real
+    assert_allclose(post["x"].mean[1, 0], steady + (1 - steady) * np.exp(-0.3), atol=1e-5)

@@ -22,7 +22,7 @@ import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.engine.control import cond, each
-from factorgraph.engine.derivatives import differences, forward, kinks, paths, reverse
+from factorgraph.engine.derivatives import differences, forward, kinks, reverse, traversal
 from factorgraph.engine.derivatives.evaluation import Recorded
 from factorgraph.engine.tracing import trace
 from factorgraph.engine.tracing.functions import lift
@@ -111,7 +111,7 @@ class _Derivative:
         if RECORDER.get() is not None:
             with _own_code():
                 x = tree.apply(lambda leaf: lift(leaf).astype(float), x)
-                with contextlib.suppress(paths.OpaqueError):
+                with contextlib.suppress(traversal.OpaqueError):
                     return self.exact(self.function, x, *others)
                 return self.differenced(
                     self.function, self.function(x, *others), x, *others, **options
@@ -196,21 +196,21 @@ def _identity(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _jacobian(function: Callable[..., Array], x: Array, *others: Tree) -> tuple[Array, Array]:
-    point = paths.fresh(x)
+    point = traversal.fresh(x)
     value = _real(function(Traced(point), *others))
     (slope,) = forward.tangents({point: _identity(x.shape)}, [value.node], x.size)
     return value, lift(slope).reshape(value.shape + x.shape)
 
 
 def _vjp(function: Callable[..., Tree], x: Tree, *others: Tree) -> tuple[Tree, Tree]:
-    points = [paths.fresh(leaf) for leaf in tree.leaves(x)]
+    points = [traversal.fresh(leaf) for leaf in tree.leaves(x)]
     value = tree.apply(_real, function(tree.rebuild(x, map(Traced, points)), *others))
     seeds = zip(map(node_of, tree.leaves(value)), tree.leaves(others[-1], value), strict=True)
     return value, tree.rebuild(x, map(lift, reverse.cotangents(points, seeds)))
 
 
 def _hessian(function: Callable[..., Array], x: Array, *others: Tree) -> tuple[Array, ...]:
-    point = paths.fresh(x)
+    point = traversal.fresh(x)
     value = _real(function(Traced(point), *others))
     slope = lift(reverse.cotangents([point], [(value.node, 1.0)])[0])
     (bend,) = forward.tangents({point: _identity(x.shape)}, [slope.node], x.size)

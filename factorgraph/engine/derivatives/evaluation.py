@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import control, tree
-from factorgraph.engine.derivatives import paths
+from factorgraph.engine.derivatives import traversal
 from factorgraph.engine.tracing import trace
 from factorgraph.engine.tracing.trace import RECORDER, Recorder, TraceNode
 from factorgraph.engine.tracing.traced import Traced, node_of
@@ -55,8 +55,8 @@ class _Block:
         at = {node: i for i, node in enumerate(inputs)}
         self._values: list[Any] = [None] * len(inputs)
         self._steps: list[Step] = []
-        for node, needs in paths.ancestry(outputs, set(inputs)).items():
-            if paths.passed_on(node):
+        for node, needs in traversal.ancestry(outputs, set(inputs)).items():
+            if traversal.passed_on(node):
                 at[node] = at[needs[0]]
                 continue
             function, args = _function(node, numbers), [at[source] for source in needs]
@@ -83,14 +83,16 @@ def _function(node: TraceNode, numbers: np.ndarray) -> Callable[..., Any]:
         case "constant":
             return lambda: np.frombuffer(attrs, node.kind).reshape(shape)
         case "given":
-            return lambda: paths.window(numbers, shape, attrs[1], trace.contiguous_strides(shape))
+            return lambda: traversal.window(
+                numbers, shape, attrs[1], trace.contiguous_strides(shape)
+            )
         case "view" if np.prod(shape) > COPIED:
-            return lambda base: paths.window(base, shape, *attrs)
+            return lambda base: traversal.window(base, shape, *attrs)
         case "view":
-            places = paths.places(shape, *attrs)
+            places = traversal.places(shape, *attrs)
             return lambda base: base.take(places)
         case "gather":
-            places = paths.places(shape, *attrs)
+            places = traversal.places(shape, *attrs)
             return lambda base, offsets: base.take(places + offsets)
         case "map":
             return (lambda x: x.astype(node.kind)) if attrs == "cast" else _ufunc(attrs)
@@ -108,7 +110,7 @@ def _function(node: TraceNode, numbers: np.ndarray) -> Callable[..., Any]:
             return lambda test, *arrays: (usual if test else rare)(*arrays)
         case "scan":
             return _scan(node, numbers)
-    raise paths.OpaqueError(node.op)
+    raise traversal.OpaqueError(node.op)
 
 
 def _ufunc(name: str) -> Any:

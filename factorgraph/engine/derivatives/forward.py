@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import control
-from factorgraph.engine.derivatives import paths
+from factorgraph.engine.derivatives import traversal
 from factorgraph.engine.derivatives.slopes import finite, slopes, times
 from factorgraph.engine.tracing import trace
 from factorgraph.engine.tracing.trace import Scope, TraceNode
@@ -24,7 +24,7 @@ def tangents(
 ) -> list[Array]:
     """Record the tangents of `results`, given those of some inputs, in `count` directions."""
     sweep = _ForwardSweep(seeds, count)
-    for node in paths.between(seeds, results):
+    for node in traversal.between(seeds, results):
         sweep.visit(node)
     return [*map(sweep.of, results)]
 
@@ -38,14 +38,14 @@ class _ForwardSweep:
         return self.found[node] if node in self.found else np.zeros((*node.shape, self.count))
 
     def visit(self, node: TraceNode) -> None:
-        if self.found.keys().isdisjoint(paths.sources(node)):
+        if self.found.keys().isdisjoint(traversal.sources(node)):
             return
-        if same := paths.passed_on(node):
+        if same := traversal.passed_on(node):
             tangent = self.found[same]
         elif rule := getattr(self, "_" + node.op, None):
             tangent = rule(node, *node.args)
         else:
-            raise paths.OpaqueError(node.op)
+            raise traversal.OpaqueError(node.op)
         if tangent is not None and not (type(tangent) is np.ndarray and not tangent.any()):
             self.found[node] = tangent
 
@@ -56,14 +56,14 @@ class _ForwardSweep:
         tangent, shape, k = self.found[base], (*node.shape, self.count), self.count
         offset, strides = node.attrs[0] * k, (*(step * k for step in node.attrs[1]), 1)
         if isinstance(tangent, np.ndarray):
-            return paths.window(tangent, shape, offset, strides)
-        held, start = paths.flat(tangent.node)
+            return traversal.window(tangent, shape, offset, strides)
+        held, start = traversal.flat(tangent.node)
         return Traced(trace.view(held, shape, start + offset, strides))
 
     def _gather(self, node: TraceNode, base: TraceNode, offsets: TraceNode) -> Array:
         shape, k = (*node.shape, self.count), self.count
-        held, start = paths.flat(node_of(self.found[base]))
-        places = trace.broadcast((paths.compact(offsets) * k)[..., None].node, shape)
+        held, start = traversal.flat(node_of(self.found[base]))
+        places = trace.broadcast((traversal.compact(offsets) * k)[..., None].node, shape)
         attrs = (start + node.attrs[0] * k, (*(step * k for step in node.attrs[1]), 1))
         return Traced(trace.record("gather", (held, places), shape, float, attrs))
 
@@ -90,7 +90,7 @@ class _ForwardSweep:
         return functools.reduce(np.add, terms)
 
     def _outside(self, node: TraceNode) -> dict[TraceNode, Array]:
-        return {x: self.found[x] for x in paths.read_by(node, self.found)}
+        return {x: self.found[x] for x in traversal.read_by(node, self.found)}
 
     def _reals(self, seeds: Mapping[TraceNode, Array], results: Sequence[TraceNode]) -> list[Array]:
         """Return the tangents of some results, with None for those that are not real."""
@@ -101,13 +101,13 @@ class _ForwardSweep:
         seeds = self._outside(node)
 
         def branch(block: Scope) -> list[Array]:
-            return self._reals(seeds, paths.replay(block, {}))
+            return self._reals(seeds, traversal.replay(block, {}))
 
         usual, rare = (functools.partial(branch, block) for block in node.blocks)
         return control.cond(Traced(test), usual, rare)
 
     def _scan(self, node: TraceNode, *starts: TraceNode) -> list[Array]:
-        loop, outside = paths.RecordedScan(node), self._outside(node)
+        loop, outside = traversal.RecordedScan(node), self._outside(node)
 
         def body(i: Array, held: Any) -> tuple[Any, list[Array]]:
             (values, changes), _ = held

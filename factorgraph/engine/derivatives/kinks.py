@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import control
-from factorgraph.engine.derivatives import paths
+from factorgraph.engine.derivatives import traversal
 from factorgraph.engine.tracing.trace import Scope, TraceNode
 from factorgraph.engine.tracing.traced import Traced
 from factorgraph.engine.tree import Array
@@ -20,13 +20,13 @@ AT_ZERO = ("absolute", "sqrt", "cbrt", "hypot", "float_power")
 def on_kink(inputs: Collection[TraceNode], results: Sequence[TraceNode]) -> Array:
     """Record whether `results` may be at a kink in `inputs`. A smooth function gives False."""
     moving, flags = set(inputs), []
-    for node, needs in paths.ancestry(results, inputs).items():
+    for node, needs in traversal.ancestry(results, inputs).items():
         if moving.isdisjoint(needs):
             continue
         moving.add(node)
         if node.blocks and _may_kink(node):
             within = _in_branch if node.op == "cond" else _in_loop
-            flags.append(within(node, paths.read_by(node, moving)))
+            flags.append(within(node, traversal.read_by(node, moving)))
         elif _may_kink(node):
             a, b = node.args if node.attrs in AT_A_TIE else (node, None)
             flags.append((Traced(a) == (0.0 if b is None else Traced(b))).any())
@@ -41,14 +41,14 @@ def _may_kink(node: TraceNode) -> bool:
 
 def _in_branch(node: TraceNode, outside: list[TraceNode]) -> Array:
     def branch(block: Scope) -> Array:
-        return on_kink(outside, paths.replay(block, {}))
+        return on_kink(outside, traversal.replay(block, {}))
 
     usual, rare = (functools.partial(branch, block) for block in node.blocks)
     return control.cond(Traced(node.args[0]), usual, rare)
 
 
 def _in_loop(node: TraceNode, outside: list[TraceNode]) -> Array:
-    loop = paths.RecordedScan(node)
+    loop = traversal.RecordedScan(node)
 
     def body(i: Array, held: Any) -> tuple[Any, None]:
         (values, found), _ = held

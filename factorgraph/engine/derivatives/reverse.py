@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine import control
-from factorgraph.engine.derivatives import paths
+from factorgraph.engine.derivatives import traversal
 from factorgraph.engine.derivatives.slopes import finite, slopes, times
 from factorgraph.engine.tracing import trace
 from factorgraph.engine.tracing.functions import lift
@@ -26,7 +26,7 @@ def cotangents(
 ) -> list[Array]:
     """Record the cotangents of `inputs`, given those of some results. None stands for zero."""
     seeds = [(node, weight) for node, weight in seeds if weight is not None]
-    path = paths.between(set(inputs), [node for node, _ in seeds])
+    path = traversal.between(set(inputs), [node for node, _ in seeds])
     sweep = _ReverseSweep(set(inputs), path)
     for node, weight in seeds:
         sweep.add(node, weight)
@@ -58,12 +58,12 @@ class _ReverseSweep:
         weight = self.results.get(node) or self.total(node)
         if weight is None:
             return
-        if same := paths.passed_on(node):
+        if same := traversal.passed_on(node):
             self.add(same, weight)
         elif rule := getattr(self, "_" + node.op, None):
             rule(node, weight, *node.args)
         else:
-            raise paths.OpaqueError(node.op)
+            raise traversal.OpaqueError(node.op)
 
     def _result(self, node: TraceNode, weight: Array, whole: TraceNode) -> None:
         self.results[whole][node.attrs] = weight
@@ -72,19 +72,21 @@ class _ReverseSweep:
         offset, strides = node.attrs
         weight = weight.sum(tuple(i for i, step in enumerate(strides) if not step), keepdims=True)
         order = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
-        places = paths.places(weight.shape, offset, strides).transpose(order)
+        places = traversal.places(weight.shape, offset, strides).transpose(order)
         if places.size:
             self.pieces[base].append((places.ravel(), weight.transpose(order).reshape(-1)))
 
     def _gather(self, node: TraceNode, weight: Array, base: TraceNode, offsets: TraceNode) -> None:
-        places = paths.places(node.shape, *node.attrs)
+        places = traversal.places(node.shape, *node.attrs)
         table, start, strides = trace.layout(offsets)
         if table.op == "constant":
             numbers = np.frombuffer(table.attrs, int)
-            places = places + paths.window(numbers, node.shape, start, strides)
+            places = places + traversal.window(numbers, node.shape, start, strides)
             self.pieces[base] += [(places.ravel(), weight.reshape(-1))] * bool(places.size)
             return
-        hits = (paths.compact(offsets) + places).reshape(-1, 1) == np.arange(math.prod(base.shape))
+        hits = (traversal.compact(offsets) + places).reshape(-1, 1) == np.arange(
+            math.prod(base.shape)
+        )
         self.add(base, np.where(hits, weight.reshape(-1, 1), 0.0).sum(0).reshape(base.shape))
 
     def _concatenate(self, node: TraceNode, weight: Array, *parts: TraceNode) -> None:
@@ -107,10 +109,10 @@ class _ReverseSweep:
             self.add(right, finite(Traced(left)).mT @ weight)
 
     def _cond(self, node: TraceNode, weights: dict[int, Array], test: TraceNode) -> None:
-        outside = paths.read_by(node, self.moving)
+        outside = traversal.read_by(node, self.moving)
 
         def branch(block: Scope) -> list[Array]:
-            results = paths.replay(block, {})
+            results = traversal.replay(block, {})
             return cotangents(outside, [(results[i], weight) for i, weight in weights.items()])
 
         usual, rare = (functools.partial(branch, block) for block in node.blocks)
@@ -119,7 +121,7 @@ class _ReverseSweep:
 
     def _scan(self, node: TraceNode, weights: dict[int, Array], *starts: TraceNode) -> None:
         """Run the loop again and keep each carry, then go back through the iterations."""
-        loop, outside = paths.RecordedScan(node), paths.read_by(node, self.moving)
+        loop, outside = traversal.RecordedScan(node), traversal.read_by(node, self.moving)
         reals = [i for i, x in enumerate(starts) if x.kind is float]
 
         def onward(i: Array, held: Any) -> tuple[Any, list[Array]]:
@@ -131,7 +133,7 @@ class _ReverseSweep:
 
         def back(turn: Array, held: Any) -> tuple[list[Array], list[Array], Array]:
             i, (carried, sums, _) = last - turn, held
-            values = [paths.fresh(each[i]) for each in history]
+            values = [traversal.fresh(each[i]) for each in history]
             ends, rows, _ = loop.step(i, values, {})
             seeds = [(ends[k], weight) for k, weight in zip(reals, carried, strict=True)]
             seeds += [

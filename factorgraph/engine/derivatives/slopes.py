@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from factorgraph.engine.derivatives.paths import OpaqueError, compact
+from factorgraph.engine.derivatives.traversal import OpaqueError, compact
 from factorgraph.engine.tracing import trace
 from factorgraph.engine.tracing.trace import TraceNode
 from factorgraph.engine.tracing.traced import FUNCTIONS, Traced

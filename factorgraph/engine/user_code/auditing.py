@@ -94,19 +94,21 @@ class Function:
         return self.plain(*_copied(args), **(named and _copied(named)))
 
     def report(self, given: Tree, result: Tree, faults: list[FactorGraphError] | None) -> None:
-        """Raise the error for a result that is not finite, or note it if it is the first."""
-        if faults:
-            return
+        """Raise the error for a result that is not sound, or note it if it is the first."""
+        if faults is None:
+            raise DataError(self.complaint(given, result))
+        if not faults:
+            faults.append(DataError(self.complaint(given, result)))
+
+    def complaint(self, given: Tree, result: Tree) -> str:
+        """Return the message of that error."""
         point = [*map(shown, given[0]), *(f"{k}={shown(x)}" for k, x in given[1].items())]
-        error = DataError(
+        return (
             f"{self} returns {shown(result)} at ({', '.join(point)}), so the result is undefined. "
             "It must be finite wherever the beliefs reach, which is several standard deviations "
             "from their means. Clip its argument, as in np.sqrt(np.maximum(x, 0)), or model a "
             "variable without bounds, such as a logarithm."
         )
-        if faults is None:
-            raise error
-        faults.append(error)
 
     def __str__(self) -> str:
         return f"The {self.name}" + (f" of {self.owner}" if self.owner is not None else "")

@@ -16,7 +16,7 @@ from factorgraph.engine.cases import over_cases
 from factorgraph.engine.control import cond
 from factorgraph.engine.tree import Array
 from factorgraph.messages import quadrature
-from factorgraph.nodes.custom import integration
+from factorgraph.nodes.quadrature import adaptive
 
 Tilt = tuple[Array, Array, Array]
 
@@ -130,14 +130,14 @@ class Gated:
             copies = 1 if self.bends is None else COPIES
             return cond(
                 wanted,
-                lambda: integration.tilted(mean, cov, log_factor, copies),
+                lambda: adaptive.tilted(mean, cov, log_factor, copies),
                 lambda: (np.zeros(()), mean, cov),
             )
 
         cases = {name: (x, len(self.gate.ports[name].shape)) for name, x in self.arrays.items()}
         cases |= {"out": (self.out, 0), "mean": (self.mean, 1), "cov": (self.cov, 2)}
         own = over_cases(one, {**cases, "needed": (needed, 0)})
-        if self.n not in integration.GRIDS:  # scattered points may not settle
+        if self.n not in adaptive.GRIDS:  # scattered points may not settle
             own = _where(np.isnan(own[0]), self._fixed(quadrature.points(self.n))[0], own)
         return _where(needed, own, found)
 

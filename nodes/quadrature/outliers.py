@@ -14,8 +14,8 @@ from factorgraph.engine.tree import Array, Tree
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.sources import Ahead, marginals, one_at_a_time
-from factorgraph.nodes.custom import scalar
-from factorgraph.nodes.custom.scalar import ScalarLikelihood
+from factorgraph.nodes.quadrature import scalar
+from factorgraph.nodes.quadrature.scalar import ScalarLikelihood
 
 #: A residual of this many widths is an outlier's, and a belief as wide may settle on one.
 FAR = 4.0

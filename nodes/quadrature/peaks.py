@@ -1,7 +1,7 @@
 """A Gaussian times a factor with narrow peaks, on heavy tails, on a floor or beside each other.
 
 No one grid suits both a peak and what it stands on. So nested windows about each peak take their
-shares of the density, each on a grid of its own scale, and `integration.moments` takes the rest.
+shares of the density, each on a grid of its own scale, and `adaptive.moments` takes the rest.
 """
 
 import functools
@@ -14,8 +14,8 @@ from factorgraph.engine.cases import entry
 from factorgraph.engine.control import cond, each, loop
 from factorgraph.engine.tree import Array
 from factorgraph.messages.gaussian import Moments
-from factorgraph.nodes.custom import integration
-from factorgraph.nodes.custom.integration import (
+from factorgraph.nodes.quadrature import adaptive
+from factorgraph.nodes.quadrature.adaptive import (
     Estimate,
     LogDensity,
     QuadratureGrid,
@@ -70,7 +70,7 @@ class Windows(NamedTuple):
     def log_shares(self, index: Array, points: Array) -> tuple[Array, Array]:
         """Return the logs of the shares that one window takes at some points, and leaves."""
         distance = entry(self.roots, index) @ (points - entry(self.centres, index)[:, None])
-        t = (distance * distance).sum(0) / (4 if len(points) in integration.GRIDS else 1.5)
+        t = (distance * distance).sum(0) / (4 if len(points) in adaptive.GRIDS else 1.5)
         taken = np.minimum(np.log1p(t) - t, 0.0)
         return taken, np.log(-np.expm1(taken))
 
@@ -100,7 +100,7 @@ def tilted(
     def factor(z: Array) -> Array:
         return log_factor(placed(mean, root, z))
 
-    (points, *_), (log_volumes, *_), *_ = integration.grid(n)
+    (points, *_), (log_volumes, *_), *_ = adaptive.grid(n)
     logs = factor(points)
     flat, starts = np.where(logs == logs.min(), 1.0, 0.0).mean() > FLAT, []
     if guesses:
@@ -111,7 +111,7 @@ def tilted(
         )
         flat = flat & ~starts[0].promising.any()
     starts.append(cond(~flat, lambda: Starts.none(1, n), lambda: _scanned(factor, points, logs)))
-    if n in integration.GRIDS:
+    if n in adaptive.GRIDS:
         starts.append(_on_grid(logs, n))
     every = tree.apply(lambda *parts: np.concatenate(parts), *starts)
     logs = logs + log_normal(points)
@@ -122,7 +122,7 @@ def tilted(
         return factor(z) + log_normal(z) + windows.log_left(count, z)
 
     logs = logs + windows.log_left(count, points)
-    found = integration.moments(rest, n, logs)
+    found = adaptive.moments(rest, n, logs)
 
     def with_peaks() -> Estimate:
         # Scattered points may never settle on what is left around a hole.
@@ -137,7 +137,7 @@ def tilted(
 
 def moments(log_density: LogDensity, n: int, guesses: list[Array]) -> Moments:
     """Return the moments of a density, with any narrow peaks that it has at some `guesses`."""
-    _, mean, cov = integration.moments(log_density, n)
+    _, mean, cov = adaptive.moments(log_density, n)
     if not guesses:
         return Moments(mean, cov)
     W, places = linalg.whitener(cov)[0], np.stack(guesses)
@@ -158,7 +158,7 @@ def moments(log_density: LogDensity, n: int, guesses: list[Array]) -> Moments:
 
 def _gap(z: Array) -> Array:
     """Return about how far apart the points of the first grid are, near some (..., n)."""
-    return integration.grid(z.shape[-1]).gap * np.sqrt(1.0 + (z * z).max(-1))
+    return adaptive.grid(z.shape[-1]).gap * np.sqrt(1.0 + (z * z).max(-1))
 
 
 def _places(
@@ -223,8 +223,8 @@ def _scanned(factor: LogDensity, points: np.ndarray, logs: Array) -> Starts:
 
 def _on_grid(logs: Array, n: int) -> Starts:
     """Return the grid's highest sharp summits, unless the log factor is concave or smooth."""
-    (points, *_), *_ = integration.grid(n)
-    side = integration.GRIDS[n][0]
+    (points, *_), *_ = adaptive.grid(n)
+    side = adaptive.GRIDS[n][0]
     axis, inner = points[-1, :side], (slice(1, -1),) * n
     share = (axis[1:-1] - axis[:-2]) / (axis[2:] - axis[:-2])
     points = points.reshape(n, *[side] * n)[(slice(None), *inner)].reshape(n, -1)
@@ -257,8 +257,8 @@ def _on_grid(logs: Array, n: int) -> Starts:
 def _search_grid(n: int) -> QuadratureGrid:
     """Return few points, among them the centre, so that the best one so far is never lost."""
     if n in SEARCH:
-        return integration.thinning(n, SEARCH[n], 2.2, 1)
-    points, log_volumes, _, gap = integration.scattered(n, 1024)
+        return adaptive.thinning(n, SEARCH[n], 2.2, 1)
+    points, log_volumes, _, gap = adaptive.scattered(n, 1024)
     points[..., 0], log_volumes[..., 0] = 0.0, log_volumes.min()
     return QuadratureGrid(points, log_volumes, np.zeros((1, 1024)), gap)
 
@@ -286,7 +286,7 @@ def _climbed(factor: LogDensity, start: Starts) -> tuple[Array, Array, Array]:
 def _windows(factor: LogDensity, starts: Starts, log_rest: Array) -> Windows:
     """Return the windows about the peaks that the starts lead to, the smallest first."""
     count, n = starts.points.shape
-    ratio = RATIO if n in integration.GRIDS else RATIO**0.5
+    ratio = RATIO if n in adaptive.GRIDS else RATIO**0.5
     widths = ratio ** np.arange(np.log(WIDEST) / np.log(ratio))
     none = Windows(np.zeros((count, n)), np.zeros((count, n, n)), np.zeros(count, bool))
 
@@ -329,7 +329,7 @@ def _windows(factor: LogDensity, starts: Starts, log_rest: Array) -> Windows:
 def _within(factor: LogDensity, windows: Windows, rest: Estimate) -> Estimate:
     """Add to the `rest` what each window takes of that which the narrower ones leave."""
     n, count = len(rest.mean), windows.used.sum()
-    grid, nothing = integration.grid(n), Estimate.nothing(n)
+    grid, nothing = adaptive.grid(n), Estimate.nothing(n)
 
     def add(i: Array, state: tuple[Estimate, Array]) -> tuple[Estimate, Array]:
         # The grid follows the window times the Gaussian.
@@ -346,7 +346,7 @@ def _within(factor: LogDensity, windows: Windows, rest: Estimate) -> Estimate:
             return state[0].plus(seen), turn + 1.0, np.maximum(state[2], error)
 
         def settled(state: tuple[Any, ...]) -> Array:
-            return state[2] < integration.TOLERANCE * np.where(i < 2, 1.0, LAXER) * state[1]
+            return state[2] < adaptive.TOLERANCE * np.where(i < 2, 1.0, LAXER) * state[1]
 
         zero = np.float64(0)
         pooled, copies, _ = loop(len(grid.points), copy, (nothing, zero, zero), until=settled)

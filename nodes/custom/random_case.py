@@ -16,7 +16,7 @@ from factorgraph.factor import pin
 from factorgraph.messages.functions import port_rank
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.linear import evaluate
-from factorgraph.nodes.custom.integration import Estimate
+from factorgraph.nodes.quadrature.adaptive import Estimate
 from factorgraph.variables import Ref
 
 #: The log2 of the points that find a density, and of those that then integrate it, by dimension.

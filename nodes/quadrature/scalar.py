@@ -1,6 +1,6 @@
 """The moments of a Gaussian times a likelihood of one number, whose shape is known.
 
-`integration` must search for a density. Here the derivatives give the mode and the likelihood says
+`adaptive` must search for a density. Here the derivatives give the mode and the likelihood says
 where its own peak is, so one visit to a grid that is fine around both is enough at any scale.
 """
 

@@ -14,7 +14,7 @@ from factorgraph.learning import Design, Surrogate, second_moment
 from factorgraph.messages import sources
 from factorgraph.messages.gaussian import OWN, Gaussian, stack
 from factorgraph.messages.sources import Ahead, Reweighted, marginals
-from factorgraph.nodes.custom import outliers, scalar
+from factorgraph.nodes.quadrature import outliers, scalar
 from factorgraph.rules import Required
 
 
@@ -92,10 +92,7 @@ class Independent(Factor):
     def check(self) -> None:
         """Require every port to have the size of ``out``, or to be one number for all."""
         out = self.ports["out"]
-        if self.defines is not None and self.defines.variable.kind == "input":
-            raise GraphError(
-                f"{out} is an input, so it has no distribution. Declare it with g.real."
-            )
+        self.refuse_input_child()
         self.size = n = out.size or 1
         for name, port in self.ports.items():
             shape = (port.size or 1,) if isinstance(port, Affine) else port.shape

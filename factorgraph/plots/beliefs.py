@@ -36,6 +36,7 @@ def plot_belief(
     components: Sequence[Any] | None = None,
     sigmas: float = 2.0,
     truth: Any = None,
+    label: str | None = None,
     **at: Any,
 ) -> Any:
     """Plot a belief: bands or state probabilities along time or a plate, or else its density.
@@ -52,15 +53,17 @@ def plot_belief(
         The half width of a band, in standard deviations.
     truth
         Values or state names to draw over the belief, with a row for each step.
+    label
+        What the legend calls a band, to tell it from others on the same axes.
     at
         Labels to select first, such as ``sensor=2``. Of the rest, ten members are drawn.
     """
     found = belief.marginals()
-    for dim, label in at.items():
+    for dim, chosen in at.items():
         if dim not in found.dims:
             raise UnknownNameError("dimension", dim, found.dims, " in the belief")
-        if not isinstance(label, slice) and label not in found.indexes[dim]:
-            raise UnknownNameError("label", label, found.indexes[dim], f" along {dim!r}")
+        if not isinstance(chosen, slice) and chosen not in found.indexes[dim]:
+            raise UnknownNameError("label", chosen, found.indexes[dim], f" along {dim!r}")
     found = found.sel(at, drop=True)
     dims = [dim for dim in belief.dims if dim in found.dims]
     if "mean" not in found and "probs" not in found:
@@ -73,7 +76,7 @@ def plot_belief(
     if along is None:
         return plot_message(found, ax=ax)
     if "mean" in found:
-        return _bands(found, along, ax, sigmas)
+        return _bands(found, along, ax, sigmas, label)
     return _probabilities(found["probs"], along, dims, canvas(ax)[0], truth)
 
 
@@ -124,7 +127,9 @@ def _positions(array: "xr.DataArray", along: str, ax: Any) -> np.ndarray:
         ax.set_xlabel(literal(f"{along} (s)"))
     if index.dtype.kind == "M":
         index = index.tz_localize(None)  # as the clocks there read
-        ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+        inches = ax.bbox.width / ax.figure.dpi
+        locator = dates.AutoDateLocator(minticks=3, maxticks=max(7, round(1.7 * inches)))
+        ax.xaxis.set_major_locator(locator)
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     elif index.dtype.kind in "iu":
         ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5], integer=True))
@@ -145,11 +150,11 @@ def _series(array: "xr.DataArray", others: Sequence[Any]) -> list[tuple[dict[Any
     return found
 
 
-def _bands(found: "xr.Dataset", along: str, ax: Any, sigmas: float) -> Any:
+def _bands(found: "xr.Dataset", along: str, ax: Any, sigmas: float, label: str | None) -> Any:
     mean, own = found["mean"], found["mean"].dims[-1]
     std = found["var"] ** 0.5 if "var" in found else 0 * mean
     names = mean[own].values[:MOST_PANELS]
-    together = ax is not None and np.size(ax) == 1
+    together = ax is not None and np.size(ax) == 1 and len(names) > 1
     axes = canvas(ax, 1 if together else len(names))
     series = _series(mean, [dim for dim in mean.dims if dim not in (along, own)])
     for k, name in enumerate(names):
@@ -157,19 +162,19 @@ def _bands(found: "xr.Dataset", along: str, ax: Any, sigmas: float) -> Any:
         title = str(own) if mean.sizes[own] == 1 and name == 0 else f"{own}[{name}]"
         title = str(name) if own == "joint" else title
         x = _positions(mean, along, each)
-        for place, label in series:
+        for place, member in series:
             centre, width = (a.isel({**place, own: k}).values for a in (mean, sigmas * std))
             centre = np.where(np.isfinite(width), centre, np.nan)
-            label = literal(" ".join(filter(None, [title if together else "", label])))
+            entry = literal(" ".join(filter(None, [label, title if together else "", member])))
             if along == TIME:
-                (line,) = each.plot(x, centre, label=label, linewidth=1.2)
+                (line,) = each.plot(x, centre, label=entry, linewidth=1.2)
                 band = _envelope(x, centre - width, centre + width)
                 each.fill_between(*band, color=line.get_color(), alpha=0.25, linewidth=0)
             else:
-                each.errorbar(x, centre, np.nan_to_num(width, posinf=0), fmt="o", label=label)
+                each.errorbar(x, centre, np.nan_to_num(width, posinf=0), fmt="o", label=entry)
         if "truth" in found:
             each.plot(x, found["truth"][:, k], "k:", linewidth=1.2, label="truth" if k == 0 else "")
-        each.set_ylabel(literal(own if together and len(names) > 1 else title))
+        each.set_ylabel(literal(own if together else title))
         if k == (len(names) - 1 if together else 0) and each.get_legend_handles_labels()[1]:
             each.legend(fontsize="small", frameon=False)
     for each in axes[:-1] if ax is None else ():

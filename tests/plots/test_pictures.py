@@ -44,6 +44,13 @@ def test_the_truth_is_that_of_the_chosen_component(truth):
     assert list(ax.lines[-1].get_ydata()) == [2, 4]
 
 
+def test_a_lone_band_is_in_a_legend_only_if_it_has_a_label():
+    belief, ax = fg.infer(cart(), {"y": readings(2)})["x"], plt.subplots()[1]
+    assert belief.plot(ax, components="vel").get_legend() is None
+    legend = belief.plot(ax, label="smoothed").get_legend()
+    assert [text.get_text() for text in legend.texts] == ["smoothed x[pos]", "smoothed x[vel]"]
+
+
 def test_flat_steps_are_left_blank():
     belief = fg.infer(cart(prior=False), {"y": readings(5)}, schedules.Filter())["x"]
     drawn = belief.plot(components=["vel"]).lines[0].get_ydata()

@@ -1,9 +1,12 @@
 """Planning and receding-horizon control, against the same recursions written in NumPy."""
 
 import functools
+import itertools
+import math
 
 import numpy as np
 from contest import Contest, Row
+from scipy import sparse
 
 import factorgraph as fg
 from factorgraph import schedules
@@ -42,22 +45,46 @@ def riccati(modes, n, m, horizon):
     return Contest(lambda: fg.plan(g, u, horizon).gain.values, {"numpy": by_hand}, close)
 
 
-def value_iteration(states, actions, horizon):
+def random_moves(states, actions):
     rng = np.random.default_rng(0)
-    P, costs = rng.dirichlet(np.ones(states), (states, actions)), rng.random((states, actions))
+    return rng.dirichlet(np.ones(states), (states, actions)), rng.random((states, actions))
+
+
+def drifting_moves(states, actions):
+    """Each action pushes along a line, through noise with heavy tails: dense, and slow to mix."""
+    at = np.arange(states)
+    P = 1 / (1 + (at - at[:, None, None] - np.linspace(-3, 3, actions)[:, None]) ** 2) ** 2
+    return P / P.sum(-1, keepdims=True), random_moves(states, actions)[1]
+
+
+def grid_moves(states, actions):
+    """A square grid, on which one move in five slips sideways. Its goal leads to any cell."""
+    side, P = math.isqrt(states), np.zeros((states, actions, states))
+    ways, cells = np.array([[0, 1], [1, 0], [0, -1], [-1, 0]]), np.arange(states)
+    for a, (turn, chance) in itertools.product(range(actions), [(0, 0.8), (1, 0.1), (-1, 0.1)]):
+        to = np.clip(np.transpose(np.divmod(cells, side)) + ways[(a + turn) % 4], 0, side - 1)
+        P[cells, a, to @ [side, 1]] += chance
+    P[-1] = 1 / states
+    return P, np.repeat(cells[:, None] < states - 1, actions, 1) * 1.0
+
+
+def value_iteration(moves, states, actions, horizon):
+    P, costs = moves(states, actions)
     g = fg.Graph()
     s, a = g.discrete("s", states, "time"), g.discrete("a", actions, "time")
     g.add(Categorical(s, fg.select(P, s.prev, a.prev)), Cost([s, a], costs))
+    rows, paid = P.swapaxes(0, 1).reshape(-1, states), costs.T.copy()
 
-    def by_hand():
+    def by_hand(rows):
         values = [np.zeros(states)]
         for _ in range(horizon):
-            values.append(
-                (costs + (P.reshape(-1, states) @ values[-1]).reshape(costs.shape)).min(1)
-            )
+            values.append((paid + (rows @ values[-1]).reshape(paid.shape)).min(0))
         return np.array(values[:0:-1])
 
-    return Contest(lambda: fg.plan(g, a, horizon).value.values, {"numpy": by_hand}, close)
+    peers = {"numpy": functools.partial(by_hand, rows)}
+    if not P.all():
+        peers["scipy.sparse"] = functools.partial(by_hand, sparse.csr_array(rows))
+    return Contest(lambda: fg.plan(g, a, horizon).value.values, peers, close)
 
 
 def chaotic_map(modes):
@@ -169,12 +196,22 @@ ROWS = [
     Row(
         "plan, 20 states, 4 actions, horizon 100",
         None,
-        functools.partial(value_iteration, 20, 4, 100),
+        functools.partial(value_iteration, random_moves, 20, 4, 100),
     ),
     Row(
         "plan, 1000 states, 4 actions, horizon 50",
         1.5,
-        functools.partial(value_iteration, 1000, 4, 50),
+        functools.partial(value_iteration, random_moves, 1000, 4, 50),
+    ),
+    Row(
+        "plan, 1000 states that mix slowly, 4 actions, horizon 50",
+        1.5,
+        functools.partial(value_iteration, drifting_moves, 1000, 4, 50),
+    ),
+    Row(
+        "plan, sparse grid of 1024 states, 4 actions, horizon 100",
+        1.5,
+        functools.partial(value_iteration, grid_moves, 1024, 4, 100),
     ),
     # The yardstick knows the true plant and has no modes. The aim is a 1 kHz loop, not to beat it.
     Row("act, 10 gated modes, 3 steps ahead", None, functools.partial(acting, 10, 3), STEPS),

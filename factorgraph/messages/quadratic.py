@@ -27,6 +27,13 @@ class Quadratic(NamedTuple):
         """Return the function of z, where ``d = z @ G``."""
         return Quadratic(self.value, np.matvec(G, self.gradient), G @ self.hessian @ G.mT)
 
+    def closed(self, gain: Array) -> "Quadratic":
+        """Return the function of x, where ``d = (x, gain @ x)``."""
+        n = gain.shape[-1]
+        gradient = self.gradient[..., :n] + np.vecmat(self.gradient[..., n:], gain)
+        rows = self.hessian[..., :n, :] + gain.mT @ self.hessian[..., n:, :]
+        return Quadratic(self.value, gradient, rows[..., :n] + rows[..., n:] @ gain)
+
     def expected(self, vector: Gaussian, source: Hashable, size: int) -> "Quadratic":
         """Return the function of one source of a vector, averaged over its other sources.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.program import Edge, Scan, Shift, Step
+from factorgraph.engine.program import Edge, Scan, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
 from factorgraph.engine.user_code.auditing import finite
@@ -110,14 +110,11 @@ class PlanBinding(Binding):
         """Return the loop over the horizon."""
         return Scan(TIME, body, start=self.past, stop=-1, reverse=reverse)
 
-    def sweep(self, point: Any, about: Any, noisy: bool, *options: Any) -> list[Step]:
-        """Return the backward pass; `options` are those of `rules.minimise`."""
-        stage = self.stage
-        work = Transition(stage, self.port_inputs, point, stage.n + stage.m, self.active, noisy)
-        return self.minimised(work, work.backward(self.value.at(time=Shift(1)), about), *options)
-
     def minimised(self, work: Transition, cost: Edge, *options: Any) -> list[Step]:
-        """Return the backward pass whose sends up to the `cost` of deciding are in `work`."""
+        """Return the backward pass whose sends up to the `cost` of deciding are in `work`.
+
+        `options` are those of `rules.minimise`.
+        """
         stage = self.stage
 
         def minimise(cost: Quadratic, *options: Any) -> tuple[Quadratic, Law, Quadratic]:
@@ -155,7 +152,8 @@ class PlanBinding(Binding):
     def refill(self, workspace: Workspace, task: Task) -> None:
         """Give a workspace from `filled` the numbers of another task of the same form."""
         for edge, array in self._windows(task).items():
-            workspace[edge][...] = array
+            if edge in workspace.arrays:
+                workspace[edge][...] = array
         if not self.stage.timeless:
             self.rows(workspace, self.active)[...] = task.multipliers(self._timed)
 
@@ -209,7 +207,7 @@ class PlanBinding(Binding):
         return {
             edge: task.window(array, edge.dims.index(TIME), self.past)
             if TIME in edge.dims
-            else array.copy()  # since `refill` writes to it
+            else array
             for edge, array in self.port_inputs.load(task).items()
         }
 
@@ -231,6 +229,8 @@ class Replanner:
         binding, workspace = self.binding, self._rerun(task)
         if workspace is None:
             workspace = binding.filled(task)
+            for edge in binding.port_inputs.load(task).keys() & workspace.arrays.keys():
+                workspace.arrays[edge] = [workspace[edge].copy()]  # since `refill` writes to it
             if binding.runner.run(workspace, task.compiled):
                 runners = binding.runner, binding.restarted
                 self._kept = task, workspace, [x.kernel().prepare(workspace) for x in runners]
@@ -244,7 +244,7 @@ class Replanner:
         if self._kept is None:
             return None
         binding, (last, workspace, calls), self._kept = self.binding, self._kept, None
-        same = last.numbers is task.numbers and last.values is task.values and task.timeless
+        same = task.repeats(last)
         if not same:
             binding.refill(workspace, task)
         binding.begin(workspace, task)

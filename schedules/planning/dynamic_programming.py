@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.program import Edge, Program
+from factorgraph.engine.program import Edge, Program, Shift
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError
 from factorgraph.schedules.base import Binding
+from factorgraph.schedules.planning import value_iteration
 from factorgraph.schedules.planning.base import PlanBinding, Planner
 from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman.transition import Transition
 from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.formulation.sensors import Sensors
 from factorgraph.schedules.planning.policy import Policy
@@ -53,7 +55,12 @@ class BellmanBinding(PlanBinding):
         about = Derived(lambda state: np.concatenate([state, inputs], -1), self.centre)
         decide = functools.partial(rules.decide, stage)
         last = wire("decide", decide, [self.first, about, self.start], self.decision)
-        self.runner = Runner(Program([*self.sweep(point, self.centre, True), last]))
+        if table := value_iteration.large_table(stage):
+            steps = value_iteration.backward_pass(self, *table)
+        else:
+            work = Transition(stage, self.port_inputs, point, stage.n + stage.m, self.active, True)
+            steps = self.minimised(work, work.backward(self.value.at(time=Shift(1)), self.centre))
+        self.runner = Runner(Program([*steps, last]))
 
     @functools.cached_property
     def restarted(self) -> Runner:

@@ -240,8 +240,7 @@ def minimise(
         bend = bend if trust is None else trust.stiffened(slope, bend)
         W, _ = linalg.whitener(bend)
         step, gain = -np.vecmat(np.matvec(W, slope), W), -W.mT @ (W @ cost.hessian[..., n:, :n])
-        cost = cost.moved(linalg.join([np.zeros(n), step], -1))
-        cost = cost.through(linalg.join([np.eye(n), gain.mT], -1, 2))
+        cost = cost.moved(linalg.join([np.zeros(n), step], -1)).closed(gain)
     cost = cost._replace(hessian=0.5 * (cost.hessian + cost.hessian.mT))
     choice = np.argmin(cost.value, -1)
     value, (step, gain) = tree.apply(
@@ -307,6 +306,13 @@ def taken(stage: Stage, probs: Array, choice: Array) -> Array:
     return np.where(chosen, probs[..., None], 0.0).reshape(shape(stage.modes) + options)
 
 
+def normalised(values: Array) -> tuple[Array, Array, Array]:
+    """Return z, level and scale, where ``values = level + scale * z`` and z is at most one."""
+    level = np.clip(0.0, values.min(), values.max())
+    scale = np.maximum(abs(values - level).max(), 1e-300)
+    return (values - level) / scale, level, scale
+
+
 def either(test: Array, yes: Any, no: Any) -> Any:
     """Return one of two trees of arrays, entry by entry."""
     return tree.apply(functools.partial(np.where, test), yes, no)
@@ -348,9 +354,8 @@ def _settling_mean(probs: Array, values: Array, axis: int) -> Array:
 
     Far from the horizon, a cost to go changes only by a constant and by the discount.
     """
-    level = np.clip(0.0, values.min(), values.max())
-    scale = np.maximum(abs(values - level).max(), 1e-300)
-    form = steady((values - level) / scale, lambda: ROUND_OFF * abs(values) / scale)
+    scaled, level, scale = normalised(values)
+    form = steady(scaled, lambda: ROUND_OFF * abs(values) / scale)
     weighed = np.vecdot(np.moveaxis(probs, axis, -1), np.moveaxis(form, axis, -1))
     return level + scale * np.expand_dims(weighed, axis)
 

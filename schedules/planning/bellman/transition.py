@@ -4,6 +4,8 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
+
 from factorgraph.engine import tree
 from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Access, Edge, Shift
@@ -40,7 +42,7 @@ class Transition(Sender):
         port_inputs: PortInputs,
         point: Any,
         size: int,
-        active: Edge,
+        active: Edge | np.ndarray,
         noisy: bool,
         charged: bool = True,
     ) -> None:

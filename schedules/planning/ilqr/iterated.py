@@ -407,8 +407,7 @@ class IteratedBinding(PlanBinding):
             # The gain sets the spread, and that the curvature. So it moves halfway, and then stays.
             share = np.where(i == 0, 1.0, np.where(i < SPREADING, 0.5, 0.0))
             gain = last.gain + share * (law.gain - last.gain)
-            closed = linalg.join([np.eye(self.stage.n), gain.mT], -1, 2)
-            return Feedback(cost.through(closed).hessian, gain)
+            return Feedback(cost.closed(gain).hessian, gain)
 
         later = self.value.at(time=Shift(1))
         bend = Derived(lambda law: law.hessian, self.feedback.at(time=Shift(1)))

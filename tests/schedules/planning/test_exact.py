@@ -167,6 +167,41 @@ def test_discrete_plans_equal_value_iteration(prompt, compiled):
     assert policy.cost == pytest.approx(V[2, 1])
 
 
+@settings(max_examples=8)
+@given(st.integers(0, 999), st.booleans(), st.booleans(), st.sampled_from([0.9, 1.0]))
+def test_large_tables_give_value_iterations_answer(seed, sparse, banded, discount):
+    rng, at = np.random.default_rng(seed), np.arange(103)
+    P = rng.random((2, 103, 103)) ** 4
+    if banded:  # it mixes slowly
+        P *= 0.3 ** abs(at - at[:, None])
+    if sparse:  # but for one row
+        P[:, 1:] *= (at - at[1:, None] + 1) % 103 < 2
+    P, fares = P / P.sum(-1, keepdims=True), rng.normal(size=(103, 2, 103)) * sparse
+    costs, belief = rng.normal(size=(103, 2)).round(1), rng.dirichlet(np.ones(103))
+    g = fg.Graph()
+    s, a = g.discrete("s", 103, "time"), g.discrete("a", 2, "time")
+    g.add(Categorical(s, fg.select(P, a.prev, s.prev)), Cost([s, a], costs))
+    g.add(*[Cost([s.prev, a.prev, s], fares)] * sparse)
+    policy, Q = fg.plan(g, a, 40, {"s": belief}, discount=discount, compiled=True), costs
+    for t in reversed(range(39)):
+        Q = costs + discount * np.einsum("asn,san->sa", P, fares + Q.min(-1))
+        np.testing.assert_allclose(policy.value[t], discount**t * Q.min(-1), 1e-11, 1e-11)
+    assert (policy.choice[0] == Q.argmin(-1)).all()
+    assert policy.cost == pytest.approx((belief @ Q).min())
+
+
+def test_a_controllers_parameters_leave_the_graphs_large_table_as_it_was():
+    P, other = np.random.default_rng(0).dirichlet(np.full(80, 0.1), (2, 80, 2))
+    g = fg.Graph()
+    s, a = g.discrete("s", 80, "time"), g.discrete("a", 2, "time")
+    g.add(Categorical(s.first, np.full(80, 1 / 80)), Cost(s, np.arange(80.0)))
+    g.add(Categorical(s, fg.select(fg.Parameter("P", P), s.prev, a.prev)))
+    pilot = fg.Controller(g, a, 2)
+    for state, table in enumerate([P, other] * 3):
+        assert pilot.act(state, parameters={"P": table}) == (table[state] @ np.arange(80)).argmin()
+    assert (fg.plan(g, a, 2).choice[0] == (P @ np.arange(80)).argmin(-1)).all()
+
+
 def switching():
     As, P = np.array([A, A.T]), np.array([[0.9, 0.1], [0.3, 0.7]])
     g = fg.Graph()

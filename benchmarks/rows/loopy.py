@@ -1,4 +1,4 @@
-"""Loopy sum-product on grids, beside PGMax."""
+"""Loopy sum-product on grids, beside PGMax; and skill ratings, beside plain NumPy."""
 
 import functools
 import types
@@ -7,7 +7,7 @@ import numpy as np
 from contest import Contest, Row
 
 import factorgraph as fg
-from factorgraph.nodes import Table
+from factorgraph.nodes import Normal, Probit, Table
 from factorgraph.schedules import Loopy
 
 ITERATIONS, DAMPING = 100, 0.5
@@ -73,7 +73,43 @@ def contest(side, labels, shared=True, build=on_a_plate):
     )
 
 
+def plain_ratings(winner, loser, players, prior):
+    """Return the means from expectation propagation in which all matches send at once."""
+    from scipy.special import log_ndtr
+
+    pair, sign = np.stack([winner, loser]), np.array([[1.0], [-1.0]])
+    sent, change = np.zeros((2, *pair.shape)), np.inf
+    while change > 1e-9:
+        precision, shift = (np.bincount(pair.ravel(), x.ravel(), players) for x in sent)
+        precision += 1 / prior
+        v = 1 / (precision[pair] - sent[0])
+        m, spread = v * (shift[pair] - sent[1]), np.sqrt(1 + v.sum(0))
+        z = (m[0] - m[1]) / spread
+        ratio = np.exp(-z * z / 2 - log_ndtr(z)) / np.sqrt(2 * np.pi)
+        mean, var = m + sign * v * ratio / spread, v - (v / spread) ** 2 * ratio * (z + ratio)
+        new = np.stack([1 / var - 1 / v, mean / var - m / v])
+        sent, change = new, abs((new - sent) * [var, np.sqrt(var)]).max()
+    return shift / precision
+
+
+def ratings(players, matches, prior=4.0):
+    rng = np.random.default_rng(0)
+    truth, a = rng.normal(size=players), rng.integers(players, size=matches)
+    b = (a + rng.integers(1, players, size=matches)) % players
+    wins = truth[a] - truth[b] + rng.normal(size=matches) > 0
+    g = fg.Graph()
+    skill, won = g.real("skill", over="player"), g.discrete("won", 2, over="match")
+    g.add(Normal(skill, 0.0, cov=prior), Probit(won, skill.at(a) - skill.at(b)))
+    ordered = np.where(wins, [a, b], [b, a])
+    return Contest(
+        ours=lambda: np.ravel(fg.infer(g, {"won": wins.astype(int)})["skill"]),
+        peers={"plain NumPy": lambda: plain_ratings(*ordered, players, prior)},
+        agree=functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-5),
+    )
+
+
 ROWS = [
+    Row("Skill ratings, 1,000 players, 20,000 matches", None, lambda: ratings(1000, 20_000)),
     Row("Loopy, 100 iterations, 100x100 binary", 2, lambda: contest(100, 2)),
     Row("Loopy, the same as 29,800 single factors", 2, lambda: contest(100, 2, build=one_by_one)),
     Row("Loopy, 100 iterations, 64x64 with 16 labels", 8, lambda: contest(64, 16)),

@@ -14,6 +14,7 @@ from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.loopy import decoding
+from factorgraph.schedules.loopy.acceleration import AcceleratedRun
 from factorgraph.schedules.loopy.blocks import ITERATION
 from factorgraph.schedules.loopy.factor_groups import SiteData
 from factorgraph.schedules.loopy.families import ENTRY, ORIGIN, PROBLEM
@@ -94,7 +95,7 @@ class LoopyBinding(Binding):
         # If it does, proper messages lead to the same means wherever they start.
         if self._may_be_stuck(run.state):
             starts = (self._seeded(problem, spread) for spread in (0.0, DISTANT_START))
-            near, far = (self._run(problem, start, compiled) for start in starts)
+            near, far = (self._run(problem, start, compiled, plain=True) for start in starts)
             run = near if near.state.agrees(far.state) else run
         return self._labelled(run)
 
@@ -117,16 +118,30 @@ class LoopyBinding(Binding):
         state = self._read(problem, cursor.workspace).state
         return inspection.between(state, index, *index.one(sender, receiver, place), member)
 
-    def _run(self, problem: Problem, workspace: Workspace, compiled: bool | None) -> Termination:
-        order, whole = self.order, range(self.schedule.iterations)
-        spans = [whole] if problem.batch else [whole[:FIRST_ITERATIONS], whole[FIRST_ITERATIONS:]]
-        for span in spans:
+    def _run(
+        self, problem: Problem, workspace: Workspace, compiled: bool | None, plain: bool = False
+    ) -> Termination:
+        """Iterate. Gaussians that settle slowly are accelerated, unless the run is `plain`."""
+        order, layout, options = self.order, self.network.layout, self.schedule
+        whole = range(options.iterations)
+
+        def advance(span: range) -> None:
             workspace.spans[order.loop] = span
-            if span and order.blocks:
-                slow = compiled is None and self._compiles_too_slowly(problem, len(span))
-                self.runner.run(workspace, False if slow else compiled)
-                if workspace[order.shared.settled].all():
-                    break
+            ahead = len(whole[span.start :] if span.start else span)
+            slow = compiled is None and self._compiles_too_slowly(problem, ahead)
+            self.runner.run(workspace, False if slow else compiled)
+
+        def means() -> np.ndarray:
+            return self._read(problem, workspace).state.means()
+
+        if not order.blocks:
+            return self._read(problem, workspace)
+        if options.tol and layout.size.any() and not layout.conditional and not plain:
+            AcceleratedRun(order, workspace, advance, means).run(len(whole), options.tol)
+        else:
+            advance(first := whole if problem.batch else whole[:FIRST_ITERATIONS])
+            if first != whole and not workspace[order.shared.settled]:
+                advance(whole[len(first) :])
         return self._read(problem, workspace)
 
     def _read(self, problem: Problem, workspace: Workspace) -> Termination:

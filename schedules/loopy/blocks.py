@@ -97,9 +97,11 @@ class Blocks:
             f"log mass of {rule_group}", Spec((lanes,)), (*shared.batch, name), fill=np.nan
         )
         self.numbers = tree.apply(functools.partial(self._edge, lanes), numbers)
+        #: For each entry of `held`, that of the beliefs which it is multiplied into.
+        self.held_entries = self._laid_out(rule_group.entries)
         self._wiring = {
             self.factors: np.where(places < rule_group.count, places, -1),
-            self.entries: self._laid_out(rule_group.entries),
+            self.entries: self.held_entries,
         }
         self._loaded: tuple[Tree, dict[Edge, Array]] | None = None
 

@@ -30,6 +30,8 @@ class Order:
 
     together: ClassVar[bool] = False
     spare: ClassVar[bool] = False
+    #: The iterations between extrapolations: a sweep each way, or several that are quick.
+    stride: ClassVar[int] = 2
 
     def __init__(self, network: Network, data: SiteData, batch: tuple[str, ...]) -> None:
         shared = SharedEdges(batch, Flat.of(data.problem).names)
@@ -71,7 +73,7 @@ class Order:
 class Flooding(Order):
     """Every factor sends, from the beliefs of the iteration before."""
 
-    together = True
+    together, stride = True, 4
 
     def iteration(self) -> list[Step]:
         """Propose all messages, then absorb them."""

@@ -34,6 +34,24 @@ def test_skill_rating_is_the_default_for_a_static_graph(how):
     assert_allclose(post.log_evidence, np.log(0.5))
 
 
+def test_the_common_level_of_skills_settles_for_each_member_of_a_batch_as_if_alone():
+    rng, g, level = np.random.default_rng(0), fg.Graph(), 1500.0
+    a = rng.integers(12, size=600)
+    b, truth = (a + rng.integers(1, 12, size=600)) % 12, rng.normal(size=12)
+    skill, won = g.real("skill", over="player"), g.discrete("won", 2, over="game")
+    g.add(Normal(skill, level, cov=25.0), Probit(won, skill.at(a) - skill.at(b)))
+    wins = 1.0 * (truth[a] - truth[b] + rng.normal(size=(3, 600)) > 0)
+    wins[1, 30:] = wins[2, 1:] = np.nan
+    post = fg.infer(g, {"won": xr.DataArray(wins, dims=["season", "game"])}, compiled=True)
+    assert post.converged and post.iterations < 150  # plain iterations take over 10,000
+    # Matches tell only differences, so at the fixed point the prior alone sets the level.
+    assert_allclose(post["skill"].mean.mean("player"), level, rtol=0, atol=1e-5)
+    for season in range(3):
+        one = xr.DataArray(wins[season, None], dims=["season", "game"])
+        alone = fg.infer(g, {"won": one}, compiled=True)["skill"]
+        assert_allclose(alone.mean[0], post["skill"].mean[season], rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("through_a_copy", [False, True])
 def test_a_mixture_may_send_a_negative_precision(through_a_copy):
     g = fg.Graph()

@@ -148,6 +148,16 @@ def test_a_batch_with_its_own_gaps_matches_the_smoother():
     xr.testing.assert_allclose(post.log_evidence, truth.log_evidence)
 
 
+def test_a_weakly_pinned_ring_settles_at_the_exact_means():
+    g, ring = fg.Graph(), np.arange(5)
+    x, y = g.real("x", 2, over="place"), g.real("y", 2, over="place")
+    g.add(Normal(x.at(ring), x.at(np.roll(ring, 1)), [[1, 0.5], [0.5, 2]]), Normal(y, x, 1e3))
+    data = {"y": 30 * np.random.default_rng(0).normal(size=(5, 2))}
+    post = fg.infer(g, data, Loopy(400), compiled=False)
+    assert post.converged
+    assert_allclose(post["x"].mean, fg.infer(g, data, compiled=False)["x"].mean, atol=1e-6)
+
+
 def test_divergence_is_reported_without_overflow():
     g = fg.Graph()
     x = [g.real(f"x{i}") for i in range(3)]

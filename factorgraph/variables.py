@@ -1,7 +1,8 @@
 """Variables, and references to them at a lag, at one step or at members of a plate."""
 
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -165,6 +166,12 @@ def written(name: str, members: Sequence[object], delay: int, step: int | None) 
     if step is not None:
         return text + {0: ".first", -1: ".last"}.get(step, f".at(time={step})")
     return text + {0: "", 1: ".prev"}.get(delay, f".lag({delay})")
+
+
+def mention_pattern(names: Iterable[str]) -> re.Pattern[str]:
+    """Return the pattern that finds some variables' names in a text, as `written` puts them."""
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(rf"(?<![\w.])(?:{'|'.join(map(re.escape, longest_first))})(?!\w)")
 
 
 class Variable(Ref):

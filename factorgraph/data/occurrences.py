@@ -76,8 +76,7 @@ class Occurrences:
             if ref.same(atom):
                 return value
         name, at = atom.variable.name, self.place(atom)
-        dims = (*self.problem.observed[name].batch, *atom.variable.over)
-        return self.problem.values[name][(*(at[dim] for dim in dims), ...)]
+        return self.problem.values[name][(*(at[dim] for dim in self.problem.dims_of(name)), ...)]
 
     def port(self, name: str) -> Any:
         """Return the value of one port."""

@@ -165,6 +165,15 @@ class Problem:
         """Return a coefficient's array for this call."""
         return self.numbers.get(coefficient, coefficient.values.array)
 
+    def dims_of(self, name: str) -> tuple[str, ...]:
+        """Return the dimensions of a variable's `values`, less any axis of components."""
+        return (*self.observed[name].batch, *self.template.variables[name].over)
+
+    def present(self, name: str) -> np.ndarray:
+        """Return where along those dimensions a variable has any data."""
+        gaps = missing(self.values[name])
+        return ~gaps if self.template.variables[name].kind == "discrete" else ~gaps.all(-1)
+
     def require_inputs(self) -> None:
         """Raise unless every input that a factor reads has data."""
         for name, variable in self.template.variables.items():

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -13,7 +12,7 @@ from factorgraph.errors import GraphError, TooLargeError, UnknownNameError
 from factorgraph.factor import Factor
 from factorgraph.plots.layout import arrange
 from factorgraph.plots.shapes import Glyph, Wire
-from factorgraph.variables import TIME, Ref, Variable
+from factorgraph.variables import TIME, Ref, Variable, mention_pattern
 
 #: The most variables and factors in one picture.
 MOST_SHAPES = 5000
@@ -75,8 +74,7 @@ class Diagram:
             for place in _places(_extent(factor, self.sizes)):
                 self._add(factor, place)
         self.floor = arrange(self.variables, self.links)
-        names = "|".join(map(re.escape, sorted(template.variables, key=len, reverse=True)))
-        self._mention = re.compile(rf"(?<![\w.])(?:{names})(?!\w)")
+        self._mention = mention_pattern(template.variables)
 
     def site(self, send: Send, position: Mapping[str, int]) -> tuple[list[Glyph], list[Wire]]:
         """Return the shapes that a message concerns, and the links that it travels along.

@@ -191,6 +191,12 @@ class Cursor(Interpreter):
             self.advance((AFTER,))
         self.at, self._log, self._logged = (AFTER,), deque(), 0
 
+    def restarted(self) -> "Cursor":
+        """Return another cursor at the start of the run, with the same edits."""
+        twin = copy.copy(self)
+        twin.replay(())
+        return twin
+
     def fork(self) -> "Cursor":
         """Return a cursor at the same place, with its own copy of all that changes."""
         twin = copy.copy(self)

@@ -73,8 +73,9 @@ class Kit:
         if own.name not in self._observed:
             raise DataError(f"The schedule reads the data for {own.name!r}. Give them.")
         like = Spec((), int) if own.kind == "discrete" else Spec((own.size,))
-        dims = (*self._observed[own.name].batch, *own.over)
-        edge = Edge(f"data {own.name}", like, dims, view=observation(own))
+        edge = Edge(
+            f"data {own.name}", like, self._problem.dims_of(own.name), view=observation(own)
+        )
         edge = self._data.setdefault(own.name, edge)
         self.loaders[edge] = lambda problem: problem.values[own.name]
         return edge

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from factorgraph.data.problem import Problem, missing
 from factorgraph.data.series import MISSING
 from factorgraph.engine.program import Access, Edge, Index, Loop, Program, Scan, Send, Step
 from factorgraph.engine.runner import Runner
@@ -127,9 +126,7 @@ def depends_on(cursor: Cursor, sent: Sent) -> "xr.Dataset":
         needs = {edge: flags & ~shared.get(edge, np.False_) for edge, flags in needs.items()}
     found = {}
     for name in problem.values:
-        variable = problem.template.variables[name]
-        dims = (*problem.observed[name].batch, *variable.over)
-        seen = present(problem, name)
+        dims, seen = problem.dims_of(name), problem.present(name)
         changed = _changed(cursor, name, ..., needs)
         reached: Any
         if all(edge.dims == dims and x.shape == seen.shape for edge, x in changed.items()):
@@ -141,12 +138,6 @@ def depends_on(cursor: Cursor, sent: Sent) -> "xr.Dataset":
             reached = np.reshape(list(map(bool, probes)), seen.shape)
         found[name] = labelled(reached & seen, dims, problem.axes)
     return xr.Dataset(found)
-
-
-def present(problem: Problem, name: str) -> Array:
-    """Return where a variable has any data."""
-    gaps = missing(problem.values[name])
-    return ~gaps if problem.template.variables[name].kind == "discrete" else ~gaps.all(-1)
 
 
 def _changed(

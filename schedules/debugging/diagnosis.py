@@ -1,6 +1,5 @@
 """The places in a run that most deserve a look, ranked."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +15,7 @@ from factorgraph.families import Family, family_of, listed
 from factorgraph.labels import labelled
 from factorgraph.options import require_count
 from factorgraph.schedules.base import Schedule
-from factorgraph.schedules.debugging import left_out, recomputed
+from factorgraph.schedules.debugging import leave_one_out, recomputed
 from factorgraph.schedules.debugging.conditions import (
     EVIDENCE,
     CostlyCollapse,
@@ -126,9 +125,7 @@ def diagnose(cursor: Cursor, most: int, schedule: Schedule | None = None) -> Dia
             found = [x for each in own for x in _worst(each, cursor, workspace, most)]
             places += sorted(found, key=lambda x: (-x.score, x.address))[:most]
             overview[kind] = _overview(own, cursor)
-    twin, steps = copy.copy(cursor), {}
-    if places:
-        twin.replay(())
+    twin, steps = cursor.restarted() if places else cursor, {}
     for address in sorted({place.address for place in places}):
         twin.advance(address)
         steps[address] = Step(twin.latest(), twin)  # type: ignore[arg-type]
@@ -136,12 +133,16 @@ def diagnose(cursor: Cursor, most: int, schedule: Schedule | None = None) -> Dia
         Finding(kind, score, _TEXTS[kind](steps[address], score), steps[address])
         for kind, score, address in places
     ]
-    if "surprising" not in overview and schedule and (judged := left_out.judged(cursor, schedule)):
+    if (
+        "surprising" not in overview
+        and schedule
+        and (judged := leave_one_out.judged(cursor, schedule))
+    ):
         overview["surprising"] = _spread(judged, cursor)
         worst = sorted(
             (x for x in judged if x.score > KINDS["surprising"][1]), key=lambda x: -x.score
         )
-        for reading, step in zip(worst, left_out.steps(cursor, worst[:most]), strict=False):
+        for reading, step in zip(worst, leave_one_out.steps(cursor, worst[:most]), strict=False):
             findings.append(Finding("surprising", reading.score, _left_out(reading, cursor), step))
     return Diagnosis(tuple(sorted(findings, key=_rank)), overview)
 
@@ -149,7 +150,7 @@ def diagnose(cursor: Cursor, most: int, schedule: Schedule | None = None) -> Dia
 def _wanted(cursor: Cursor) -> dict[Site, dict[str, Score]]:
     """Return the scores that each send's messages can have."""
     sites, surprise, found = cursor.sites, surprise_for(cursor.problem), {}
-    repeats = {site for again in recomputed.repeats(sites).values() for site in again}
+    repeats = recomputed.repeating(sites)
     for site in sites.all:
         if site in repeats or site.send.add or not all(sites.spans[x] for x in site.loops):
             continue
@@ -228,7 +229,7 @@ def _overview(every: Sequence[SendScores], cursor: Cursor) -> "xr.DataArray":
     return xr.DataArray(whole, coords, list(along), kind)
 
 
-def _spread(judged: Sequence[left_out.JudgedReading], cursor: Cursor) -> "xr.DataArray":
+def _spread(judged: Sequence[leave_one_out.JudgedReading], cursor: Cursor) -> "xr.DataArray":
     axes = cursor.problem.axes
     dims = list(dict.fromkeys(dim for reading in judged for dim in reading.place))
     whole = np.zeros([axes.sizes[dim] for dim in dims])
@@ -238,7 +239,7 @@ def _spread(judged: Sequence[left_out.JudgedReading], cursor: Cursor) -> "xr.Dat
     return labelled(whole, dims, axes, name="surprising")
 
 
-def _left_out(reading: left_out.JudgedReading, cursor: Cursor) -> str:
+def _left_out(reading: leave_one_out.JudgedReading, cursor: Cursor) -> str:
     problem, (name, place, score) = cursor.problem, reading
     variable, where = problem.template.variables[name], ""
     if variable.kind == "discrete":

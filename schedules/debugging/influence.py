@@ -13,7 +13,7 @@ from factorgraph.results.beliefs import pointwise
 from factorgraph.results.influence import Candidates, ranked
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.debugging import editing
-from factorgraph.schedules.debugging.dependence import depends_on, present
+from factorgraph.schedules.debugging.dependence import depends_on
 from factorgraph.schedules.streaming.replay import StreamUpdate, Window
 from factorgraph.stepping.cursor import Cursor, Sent
 from factorgraph.variables import Variable
@@ -73,8 +73,7 @@ def on_belief(
         return distance(seen, final(_without(problem, schedule, name, at))) or 0.0
 
     seen = final(Cursor(cursor.binding, problem, None))
-    every = {name: present(problem, name) for name in problem.values}
-    return ranked(readings(problem, every), place, most, gap, problem)
+    return ranked(readings(problem), place, most, gap, problem)
 
 
 def _window(cursor: Cursor) -> Window:
@@ -84,12 +83,14 @@ def _window(cursor: Cursor) -> Window:
     return Window(update.preview(update.run(update.problem)))
 
 
-def readings(problem: Problem, flags: Mapping[str, np.ndarray]) -> Iterator[Candidates]:
-    """Yield the flagged places of each variable that is not an input."""
-    for name, own in flags.items():
-        if (variable := problem.template.variables[name]).kind != "input":
-            dims = (*problem.observed[name].batch, *variable.over)
-            yield Candidates(name, dims, np.argwhere(own))
+def readings(
+    problem: Problem, flags: Mapping[str, np.ndarray] | None = None
+) -> Iterator[Candidates]:
+    """Yield the flagged places of each variable that is not an input; by default, all with data."""
+    for name in problem.values if flags is None else flags:
+        if problem.template.variables[name].kind != "input":
+            own = problem.present(name) if flags is None else flags[name]
+            yield Candidates(name, problem.dims_of(name), np.argwhere(own))
 
 
 def without(problem: Problem, name: str, place: Mapping[str, int]) -> Problem:

@@ -20,6 +20,11 @@ def repeats(sites: SiteIndex) -> dict[Site, list[Site]]:
     return {site: found.get(_identity(site), []) for site in sites.all if not site.backward}
 
 
+def repeating(sites: SiteIndex) -> set[Site]:
+    """Return the sends of a backward pass that only repeat others."""
+    return {site for again in repeats(sites).values() for site in again}
+
+
 def moves_anchor(sent: Sent, changes: Parts) -> bool:
     """Tell whether some changes move what other messages are stored relative to."""
     return not sent.writes[0].family.anchors.isdisjoint(changes)

@@ -400,7 +400,7 @@ class Run(Generic[Result]):
 
     @functools.cached_property
     def _repeats(self) -> set[Any]:
-        return {site.send for sites in recomputed.repeats(self._sites).values() for site in sites}
+        return {site.send for site in recomputed.repeating(self._sites)}
 
     def _indices(self, position: Mapping[str, Any]) -> dict[str, int]:
         ends: dict[str, int] = {}

@@ -69,6 +69,11 @@ class Step:
         """Whether the step only counts, copies, checks or computes an earlier message again."""
         return is_bookkeeping(self.sent, self._cursor.sites)
 
+    @property
+    def place(self) -> dict[str, int]:
+        """The `position`, with any one loop over a whole batch as an index for each dimension."""
+        return Titles.of(self._cursor).position(self.sent)
+
     @functools.cached_property
     def message(self) -> "xr.Dataset":
         """The result, labelled."""

@@ -6,7 +6,6 @@ reads.
 """
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from factorgraph.families import Link, Route, listed
 from factorgraph.schedules.debugging import recomputed
 from factorgraph.stepping.cursor import Cursor, Sent
 from factorgraph.stepping.sites import Site, SiteIndex, stem, unnumbered
-from factorgraph.variables import TIME, Ref
+from factorgraph.variables import TIME, Ref, mention_pattern
 
 
 class Heading(NamedTuple):
@@ -40,6 +39,7 @@ class Titles:
     def __init__(self, sites: SiteIndex, problem: Problem) -> None:
         self._sites, self._problem = sites, problem
         self._known: dict[Site, tuple[str, str]] = {}
+        self._mention = mention_pattern(problem.template.variables)
         self._data_dims = {*problem.axes.sizes, TIME}
 
     @classmethod
@@ -181,11 +181,6 @@ class Titles:
         fixed = {**ref.picks, TIME: ref.step}.items()
         return at | {d: i + sizes[d] if i < 0 else i for d, i in fixed if isinstance(i, int)}
 
-    @functools.cached_property
-    def _mention(self) -> re.Pattern[str]:
-        names = sorted(self._problem.template.variables, key=len, reverse=True)
-        return re.compile(rf"(?<![\w.])(?:{'|'.join(map(re.escape, names))})(?!\w)")
-
 
 def is_bookkeeping(sent: Sent, sites: SiteIndex) -> bool:
     """Tell whether a message is the engine's own business, or joins no members at all."""
@@ -199,8 +194,7 @@ def hidden(sites: SiteIndex) -> set[Site]:
     """Return the sends that are marked as bookkeeping, and those that only repeat others."""
 
     def found() -> set[Site]:
-        repeats = {site for again in recomputed.repeats(sites).values() for site in again}
-        return repeats | {site for site in sites.all if site.send.bookkeeping}
+        return recomputed.repeating(sites) | {site for site in sites.all if site.send.bookkeeping}
 
     return _kept(sites, "hidden", found)
 

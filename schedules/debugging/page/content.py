@@ -1,6 +1,5 @@
 """Which messages a page holds, and all its parts put together."""
 
-import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -89,7 +88,7 @@ class _Walk:
     """Goes through a copy of a run once, leaping over what lies between the stretches wanted."""
 
     def __init__(self, cursor: Cursor, shown: Callable[[Sent], bool]) -> None:
-        self._cursor = twin = _restarted(cursor)
+        self._cursor = twin = cursor.restarted()
         self._shown, self._later = shown, filter(shown, iter(twin.send, None))
 
     def around(self, address: Address, before: int, count: int) -> Iterator[tuple[Step, bool]]:
@@ -117,15 +116,9 @@ class _Walk:
         return next(self._later, None) is None
 
 
-def _restarted(cursor: Cursor) -> Cursor:
-    twin = copy.copy(cursor)
-    twin.replay(())
-    return twin
-
-
 def _is_early(cursor: Cursor, step: Step, stops_at: Callable[[Sent], bool], limit: int) -> bool:
     """Tell whether a step is in the first half of a page that begins at the run's start."""
-    first = itertools.islice(filter(stops_at, iter(_restarted(cursor).send, None)), limit // 2)
+    first = itertools.islice(filter(stops_at, iter(cursor.restarted().send, None)), limit // 2)
     return any(sent.address >= step.sent.address for sent in first)
 
 

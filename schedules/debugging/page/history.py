@@ -24,7 +24,7 @@ class Earlier(NamedTuple):
     where: tuple[int, int]
 
 
-class Said(NamedTuple):
+class StepMarginal(NamedTuple):
     """A belief about the variable at an `end`, or if not `believed`, the message along that."""
 
     marginal: Marginal
@@ -53,7 +53,7 @@ class History:
         parts: Mapping[str, Part],
         ends: Sequence[Sequence[End]],
         at: Mapping[str, int],
-    ) -> list[Said]:
+    ) -> list[StepMarginal]:
         """Return what a step says, given the edges of each of its links and its position."""
         family, block = step.sent.writes[0].family, is_block(step.message)
         believed = stem(step.edge) in BELIEFS or isinstance(family, PredictionFamily)
@@ -72,7 +72,9 @@ class History:
             if self._graph.variables[end.variable].subject.name not in self._graph.readings:
                 options.append((*key, time - 1, ("",) if own.real else own.cases))
             held = (self._held[each] for each in options if each in self._held)
-            said.append(Said(own, end, believed, max(held, key=lambda x: x.where, default=None)))
+            said.append(
+                StepMarginal(own, end, believed, max(held, key=lambda x: x.where, default=None))
+            )
             self._held[options[0]] = Earlier(own, (number, k))
         return said
 

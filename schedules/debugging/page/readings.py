@@ -1,6 +1,5 @@
 """The data of a run, by variable and place."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -31,17 +30,12 @@ class RunData(dict[str, Data]):
     @classmethod
     def of(cls, problem: Problem) -> "RunData":
         """Return a problem's."""
-        variables = problem.template.variables
-        return cls(
-            (name, Data((*problem.observed[name].batch, *variables[name].over), values))
-            for name, values in problem.values.items()
-        )
+        return cls((name, Data(problem.dims_of(name), x)) for name, x in problem.values.items())
 
     @classmethod
     def of_stream(cls, cursor: Cursor) -> "RunData":
         """Return those that a stream's update reads, since a stream keeps no series."""
-        twin, found, variables = copy.copy(cursor), cls(), cursor.problem.template.variables
-        twin.replay(())
+        twin, found, variables = cursor.restarted(), cls(), cursor.problem.template.variables
         sends = list(iter(twin.send, None))
         times = [sent.position[TIME] for sent in sends if TIME in sent.position] or [0]
         found.start = min(times)

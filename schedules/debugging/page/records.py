@@ -14,7 +14,7 @@ from factorgraph.plots.tables import Sheet, sheets
 from factorgraph.schedules.debugging.conditions import CostlyCollapse, Surprising
 from factorgraph.schedules.debugging.diagnosis import Finding
 from factorgraph.schedules.debugging.page.graph import PageGraph
-from factorgraph.schedules.debugging.page.history import History, Said
+from factorgraph.schedules.debugging.page.history import History, StepMarginal
 from factorgraph.schedules.debugging.steps import Step, named, weighted
 from factorgraph.stepping.messages import Message
 from factorgraph.stepping.sites import Address
@@ -53,7 +53,8 @@ class Records:
 
     def add(self, step: Step, leap: bool) -> None:
         """Record a step. With `leap`, some before it were left out."""
-        sent, batch, before = step.sent, self._batch(step), step.before
+        sent, before = step.sent, step.before
+        batch = {dim: step.place.get(dim, 0) for dim in self.graph.problem.batch}
         parts, at = parts_of(step.message), {**step.position, **batch}
         times = [link.at[TIME] for link in step.links if TIME in link.at]
         time = int(step.position.get(TIME, times[0] if times else 0))
@@ -115,14 +116,6 @@ class Records:
             "routes": list(self._routes),
         }
 
-    def _batch(self, step: Step) -> dict[str, int]:
-        """Return the step's position along the batch, which some schedules count in one loop."""
-        problem, position = self.graph.problem, step.position
-        if "problem" in position and "problem" not in problem.axes.sizes and problem.batch:
-            flat = np.unravel_index(position["problem"], problem.batch_shape)
-            return dict(zip(problem.batch, map(int, flat), strict=True))
-        return {dim: position.get(dim, 0) for dim in problem.batch}
-
     def _links(self, step: Step, parts: Mapping[str, Part]) -> Sequence[Link]:
         """Return a step's links. One that has none is placed by its axes, or by its inputs."""
         variables = self.graph.problem.template.variables
@@ -159,7 +152,7 @@ class Records:
             self._messages.append(self.tables(parts or parts_of(message.dataset())))
         return number
 
-    def _belief(self, said: Said) -> dict[str, Any]:
+    def _belief(self, said: StepMarginal) -> dict[str, Any]:
         own = said.marginal
         found = {"name": own.name, "real": own.real, "cases": self._names[own.cases]}
         found |= {"values": own.values, "variable": said.end.variable}
@@ -167,7 +160,11 @@ class Records:
         return found | ({"before": said.before.where} if said.before else {})
 
     def _panels(
-        self, parts: Mapping[str, Part], before: Any, said: Sequence[Said], at: Mapping[str, int]
+        self,
+        parts: Mapping[str, Part],
+        before: Any,
+        said: Sequence[StepMarginal],
+        at: Mapping[str, int],
     ) -> list[dict[str, Any]]:
         if before is None:
             olds = (each.before.marginal for each in said if each.before)

@@ -1,6 +1,5 @@
 """How surprising each reading is given all the others, where no message predicts it."""
 
-import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,10 +12,8 @@ from factorgraph.families import Link
 from factorgraph.results.beliefs import pointwise
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.debugging import editing
-from factorgraph.schedules.debugging.dependence import present
 from factorgraph.schedules.debugging.influence import readings, without
 from factorgraph.schedules.debugging.steps import Step
-from factorgraph.schedules.debugging.titles import Titles
 from factorgraph.stepping.cursor import Cursor
 
 #: Each reading costs a run, so up to this many are judged. Its step is sought among so many.
@@ -34,7 +31,7 @@ class JudgedReading(NamedTuple):
 def judged(cursor: Cursor, schedule: Schedule) -> list[JudgedReading] | None:
     """Return each reading that the others predict; None if that would take too long."""
     problem, variables = cursor.problem, cursor.problem.template.variables
-    every = [*readings(problem, {name: present(problem, name) for name in problem.values})]
+    every = [*readings(problem)]
     # With one real fewer, an iterative schedule has another program to compile.
     iterates = any(isinstance(loop, Repeat) for loop in cursor.program.loops)
     slow = schedule.bayesian or any(variables[each.name].kind == "real" for each in every)
@@ -64,8 +61,7 @@ def steps(cursor: Cursor, wanted: Sequence[JudgedReading]) -> list[Step]:
     """Return, for each reading, the first step of a factor of it, or else of a neighbour's."""
     if not wanted:
         return []
-    twin, template = copy.copy(cursor), cursor.problem.template
-    twin.replay(())
+    twin, template = cursor.restarted(), cursor.problem.template
     sent = itertools.islice(iter(twin.send, None), MOST_SEARCHED)
     shown = [step for each in sent if not (step := Step(each, twin)).bookkeeping]
 
@@ -75,8 +71,7 @@ def steps(cursor: Cursor, wanted: Sequence[JudgedReading]) -> list[Step]:
         near = {ref.variable.name for factor in own for ref in factor.refs}
 
         def closeness(step: Step) -> int:
-            position = Titles.of(twin).position(step.sent)
-            return max((rank(link, position) for link in step.links), default=0)
+            return max((rank(link, step.place) for link in step.links), default=0)
 
         def rank(link: Link, position: Mapping[str, int]) -> int:
             direct = link.factor in factors

@@ -81,6 +81,22 @@ class Conjugate(Record, ABC):
         belief = self.updated(statistics, about)
         return belief, belief.recentred(statistics, about)
 
+    def coordinates(self) -> tuple[Array, ...]:
+        """Return the belief as numbers that any step leaves valid, such as logs of positive ones.
+
+        With `moved` and `information`, they let slow sweeps be extrapolated. By default there are
+        none, and the belief takes only its plain updates.
+        """
+        return ()
+
+    def moved(self, step: tuple[Array, ...]) -> Self:
+        """Return the belief after a step in its coordinates, with positive ones `scaled`."""
+        return self
+
+    def information(self, step: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Return the Fisher information of the coordinates, times a step in them."""
+        return ()
+
     def __getitem__(self, members: Any) -> Self:
         """Return the belief about some members."""
         return tree.apply(lambda array: array[members], self)
@@ -90,6 +106,20 @@ def weighted(statistics: Tree, weights: Array) -> Tree:
     """Return statistics times weights, which have as many axes as lead the statistics."""
     rank = len(weights.shape)
     return tree.apply(lambda x: weights[(..., *(None,) * (len(x.shape) - rank))] * x, statistics)
+
+
+def scaled(values: Array, logs: Array) -> Array:
+    """Return ``values * exp(logs)``, within limits: far out, round-off can pass for a gain."""
+    return values * np.exp(np.clip(logs, -2.0, 2.0))
+
+
+def chosen(where: Array, new: Tree, old: Tree) -> Tree:
+    """Return `new` where a test holds and else `old`. The test's axes lead all their arrays."""
+
+    def one(x: Array, y: Array) -> Array:
+        return np.where(where[(..., *(None,) * (len(x.shape) - len(where.shape)))], x, y)
+
+    return tree.apply(one, new, old)
 
 
 def added(first: Tree, *others: Tree) -> Tree:

@@ -14,7 +14,7 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.engine.linalg import diagonal, join, outer
 from factorgraph.engine.tree import Array
-from factorgraph.messages.conjugate import Conjugate, Drawn
+from factorgraph.messages.conjugate import Conjugate, Drawn, scaled
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian, stack
 
 Noise = Literal["full", "diagonal", "shared"]
@@ -106,7 +106,7 @@ class RegressionBelief(Conjugate):
         pull = self.precision @ gap.mT
         cross, scatter = gram[..., :p, p:] + pull, gram[..., p:, p:] + gap @ pull
         precision = self.precision + gram[..., :p, :p]
-        spread, _ = linalg.whitener(precision)
+        spread, volume = linalg.whitener(precision)
         explained = spread @ cross
         scatter = _rounded_up(scatter) - explained.mT @ explained
         if self.noise != "full":
@@ -114,7 +114,11 @@ class RegressionBelief(Conjugate):
             own = own.sum(-1, keepdims=True) if self.noise == "shared" else own
             scatter = own[..., None] * np.eye(n)
         mean, dof = centre + explained.mT @ spread, self.dof + self._repeats * count
-        return self.of(self.noise, mean, precision, dof, self.scatter + scatter)
+        scatter = self.scatter + scatter
+        whitener, other = linalg.whitener(scatter)
+        return type(self)(
+            self.noise, mean, precision, dof, scatter, spread, whitener, volume, other
+        )
 
     def recentred(self, statistics: RegressionScatter, about: Self) -> RegressionScatter:
         """Move the residuals from another mean to this one."""
@@ -207,6 +211,32 @@ class RegressionBelief(Conjugate):
         """Draw the noise, and then the weights given that."""
         return drawn(self, self.dof[..., None], self.spread[..., None, :, :], rng, lead)
 
+    def coordinates(self) -> tuple[Array, ...]:
+        """The mean, the roots of the inverses of `precision` and of the noise, and the log dof."""
+        noise = self.whitener * np.sqrt(self.dof)[..., None, None]
+        return self.mean, _log_root(self.spread), _log_root(noise), np.log(self.dof)
+
+    def moved(self, step: tuple[Array, ...]) -> Self:
+        """Step in each of those."""
+        dof = scaled(self.dof, step[3])
+        spread = _moved_root(self.spread, step[1])
+        whitener = _moved_root(self.whitener, step[2]) * np.sqrt(self.dof / dof)[..., None, None]
+        roots = [np.linalg.inv(x) for x in (spread, whitener)]
+        precision, scatter = (x @ x.mT for x in roots)
+        volumes = (np.log(diagonal(x)).sum(-1) for x in roots)
+        arrays = self.mean + step[0], precision, dof, scatter, spread, whitener, *volumes
+        return type(self)(self.noise, *arrays)
+
+    def information(self, step: tuple[Array, ...]) -> tuple[Array, ...]:
+        """The information has a block for each; that of the dof is its limit for many readings."""
+        dof, whitener = self.dof[..., None, None], self.whitener
+        return (
+            dof * whitener.mT @ (whitener @ step[0]) @ self.precision,
+            self.size * _root_information(self.spread, self.precision, step[1]),
+            dof / self._repeats * _root_information(whitener, self.scatter, step[2]),
+            self.size * (self._block + 1) / (4 * self._repeats) * step[3],
+        )
+
     @property
     def _block(self) -> int:
         """The size of each independent Wishart on the diagonal of L."""
@@ -290,6 +320,25 @@ def squares(vector: Any) -> Array:
     if isinstance(vector, Gaussian):
         return vector.mean**2 + diagonal(vector.cov)
     return vector * vector
+
+
+def _log_root(whitener: Array) -> Array:
+    """Return a triangular root with each row over its pivot, and the pivots' logs in place."""
+    pivots = diagonal(whitener)[..., None]
+    return np.where(np.eye(whitener.shape[-1]), np.log(pivots), whitener / pivots)
+
+
+def _moved_root(whitener: Array, step: Array) -> Array:
+    """Return a root after a step in its `_log_root`; NaN where it was singular."""
+    pivots = diagonal(whitener)
+    unit = whitener / pivots[..., None] + np.tril(step, -1)
+    return unit * scaled(pivots, diagonal(step))[..., None]
+
+
+def _root_information(whitener: Array, square: Array, step: Array) -> Array:
+    """Return the information that one Gaussian vector has about a `_log_root`, times a step."""
+    below = diagonal(whitener)[..., None] ** 2 * np.tril(step, -1) @ square
+    return np.tril(below, -1) + 2 * step * np.eye(step.shape[-1])
 
 
 def _quadratic(rows: Array, matrix: Array) -> Array:

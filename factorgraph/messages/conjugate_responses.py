@@ -220,6 +220,21 @@ class ByResponse(Conjugate):
             found["precision"] = (("response", *found["precision"][0]), self.precision)
         return found
 
+    def coordinates(self) -> tuple[Array, ...]:
+        """Those of each response's own regression, under Gamma noise."""
+        return self._alone().coordinates()
+
+    def moved(self, step: tuple[Array, ...]) -> Self:
+        """Move each response's regression."""
+        own = self._alone().moved(step)
+        mean, scatter = own.mean[..., 0, :], own.scatter[..., 0] * np.eye(self.size)
+        return type(self)(self.noise, mean, own.precision, own.spread, own.dof, scatter)
+
+    def information(self, step: tuple[Array, ...]) -> tuple[Array, ...]:
+        """That of each response's regression, in which a shared noise counts once."""
+        mean, precision, *noise = self._alone().information(step)
+        return mean, precision, *(x / (self.size if self.noise == "shared" else 1) for x in noise)
+
     @property
     def _block(self) -> int:
         return self.size if self.noise == "full" else 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.engine.linalg import pick
 from factorgraph.engine.tree import Array
-from factorgraph.messages.conjugate import Conjugate, Drawn
+from factorgraph.messages.conjugate import Conjugate, Drawn, scaled
 
 
 class WeightsBelief(Conjugate):
@@ -68,6 +68,23 @@ class DirichletWeights(WeightsBelief):
         shape, each = (*lead, self.concentration.shape[-1]), self._possible
         logs = np.log(rng.gamma(each + 1, size=shape)) - rng.exponential(size=shape) / each
         return Drawn(softmax(np.where(self.concentration > 0, logs, -np.inf), -1))
+
+    def coordinates(self) -> tuple[Array, ...]:
+        """The log of the concentration."""
+        return (np.log(self._possible),)
+
+    def moved(self, step: tuple[Array, ...]) -> Self:
+        """Scale the concentration."""
+        return replace(self, concentration=scaled(self.concentration, *step))
+
+    def information(self, step: tuple[Array, ...]) -> tuple[Array, ...]:
+        """``diag(trigamma(concentration)) - trigamma(total)``, in those coordinates."""
+        from scipy.special import zeta
+
+        counts = self.concentration
+        change, total = counts * step[0], counts.sum(-1, keepdims=True)
+        shared = zeta(2, total) * change.sum(-1, keepdims=True)
+        return (counts * (zeta(2, self._possible) * change - shared),)
 
     @property
     def _possible(self) -> Array:

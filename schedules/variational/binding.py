@@ -136,6 +136,11 @@ class Sweeps:
             )
         return self.runner.workspace(sizes, given)
 
+    def copied(self, marginals: Mapping[str, Tree]) -> dict[Edge, Tree]:
+        """Return copies of an earlier run's messages between blocks, on this program's edges."""
+        edges = (edge for edge in self.blocks.marginals.values() if edge.name in marginals)
+        return {edge: tree.apply(np.copy, marginals[edge.name]) for edge in edges}
+
     def checked(self, problem: Problem, workspace: Workspace) -> tuple[np.ndarray, np.ndarray]:
         """Return the free energy by (batch, sweep) and at the end, or raise if there is none."""
         for block in self.blocks.passes:

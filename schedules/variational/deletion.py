@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine import tree
+from factorgraph.messages.conjugate import chosen
 from factorgraph.schedules.variational import starts
 from factorgraph.schedules.variational.parameters import random_port
 from factorgraph.schedules.variational.posterior import VariationalPosterior
@@ -19,7 +19,7 @@ from factorgraph.schedules.variational.posterior import VariationalPosterior
 TRIAL_SWEEPS, GAIN = 25, 1e-3
 #: A state is in use while its responsibilities add up to more than this.
 IN_USE = 0.5
-#: Runs some sweeps from given beliefs, with log weights (batch, states) on selectors in the first.
+#: Runs some sweeps from given beliefs, with log weights on selectors' states in the first.
 Resume = Callable[[Mapping[str, Any], int, Mapping[str, np.ndarray]], VariationalPosterior]
 
 
@@ -30,25 +30,19 @@ def deletable(problem: Problem, name: str, priors: Mapping[str, Any]) -> bool:
     return learned and name not in problem.values and starts.alike(problem, variable, priors)
 
 
-def thinned(
-    post: VariationalPosterior, settled: np.ndarray, names: list[str], resume: Resume
-) -> dict[str, Any]:
-    """Return the parameters' beliefs after every deletion that pays, where `settled`."""
+def thinned(post: VariationalPosterior, names: list[str], resume: Resume) -> dict[str, Any]:
+    """Return the parameters' beliefs after every deletion that pays, where it has settled."""
     problem, beliefs, energy = post.problem, post.parameters, post.final
     for name in names:
         probs = np.asarray(post[name])
-        usage = probs.sum(tuple(range(len(problem.batch), probs.ndim - 1)))
+        over = tuple(range(len(problem.batch), probs.ndim - 1))
+        usage = probs.sum(over)
         used = usage > IN_USE
         order = np.argsort(np.where(used, usage, np.inf), -1)
         for rank in range(used.sum(-1).max() - 1):
             barred = (np.arange(usage.shape[-1]) == order[..., rank, None]) & used
-            trial = resume(beliefs, TRIAL_SWEEPS, {name: barred * np.log(starts.FLOOR)})
-            better = (trial.final < energy - GAIN) & settled & (rank < used.sum(-1) - 1)
-
-            def chosen(new: np.ndarray, old: np.ndarray, better: Any = better) -> np.ndarray:
-                return np.where(
-                    np.reshape(better, better.shape + (1,) * (new.ndim - better.ndim)), new, old
-                )
-
-            beliefs, energy = tree.apply(chosen, (trial.parameters, trial.final), (beliefs, energy))
+            logs = np.expand_dims(barred * np.log(starts.FLOOR), over)
+            trial = resume(beliefs, TRIAL_SWEEPS, {name: logs})
+            better = (trial.final < energy - GAIN) & post.settled & (rank < used.sum(-1) - 1)
+            beliefs, energy = chosen(better, (trial.parameters, trial.final), (beliefs, energy))
     return beliefs

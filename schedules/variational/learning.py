@@ -35,6 +35,7 @@ class Learner:
         self.statistics = Edge(
             f"statistics({name})",
             tree.spec_of(self._empty),
+            tuple(batch),
             fill=0.0,
             view=statistics_family("member"),
         )

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine import tree
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, GraphError, inner_iterations, warn_unconverged
-from factorgraph.messages.conjugate import Conjugate
+from factorgraph.messages.conjugate import Conjugate, chosen
 from factorgraph.results.beliefs import Axis, labelled
 from factorgraph.results.forecast import forecast
 from factorgraph.results.posterior import PerProblem, Posterior
@@ -36,6 +35,10 @@ class VariationalPosterior(Posterior):
         The plain message about each parameter.
     history, final
         The free energy by (batch, sweep), the start's included, and at the end.
+    settled
+        Whether each member of the batch has converged.
+    marginals
+        What the blocks last told each other, by the name of its edge.
     """
 
     def __init__(
@@ -43,14 +46,15 @@ class VariationalPosterior(Posterior):
     ) -> None:
         self.history, self.final = sweeps.checked(problem, workspace)
         single = not sweeps.task.learn and len(sweeps.blocks.passes) == 1
-        super().__init__(problem, exact, exact or single or bool(workspace[sweeps.settled].all()))
+        self.settled: np.ndarray = workspace[sweeps.settled]
+        super().__init__(problem, exact, exact or single or bool(self.settled.all()))
         self._task = sweeps.task
         self._random = {name: each.parameter for name, each in sweeps.learners.items()}
         self._partial = frozenset[str]().union(*(each.partial for each in self._random.values()))
         self.parameters: dict[str, Conjugate] = {
             name: workspace[learner.kept] for name, learner in sweeps.learners.items()
         }
-        self._marginals = {edge.name: workspace[edge] for edge in sweeps.blocks.marginals.values()}
+        self.marginals = {edge.name: workspace[edge] for edge in sweeps.blocks.marginals.values()}
 
     @property
     def log_evidence(self) -> PerProblem:
@@ -67,11 +71,25 @@ class VariationalPosterior(Posterior):
             self.history[..., first:], problem.batch, problem.axes, [sweeps], "free_energy"
         )
 
-    def follow(self, earlier: "VariationalPosterior") -> None:
-        """Put the history of the run that this one went on from before its own."""
-        both = np.concatenate([earlier.history, self.history[..., 1:]], -1)
-        packed = np.take_along_axis(both, np.argsort(np.isnan(both), -1, stable=True), -1)
-        self.history = packed[..., : (~np.isnan(both)).sum(-1).max()]
+    @property
+    def sweeps(self) -> np.ndarray:
+        """How many sweeps each member of the batch has taken."""
+        return np.asarray((~np.isnan(self.history)).sum(-1) - 1)
+
+    def follow(self, earlier: "VariationalPosterior", *between: np.ndarray) -> None:
+        """Put the history of the runs that this one went on from before its own."""
+        every = np.concatenate([earlier.history, *between, self.history[..., 1:]], -1)
+        packed = np.take_along_axis(every, np.argsort(np.isnan(every), -1, stable=True), -1)
+        self.history = packed[..., : (~np.isnan(every)).sum(-1).max()]
+
+    def keep_settled(self, earlier: "VariationalPosterior") -> None:
+        """Take back the results of the members that an earlier run had finished."""
+        self.history = np.where(earlier.settled[..., None], np.nan, self.history)
+        for name in ("parameters", "marginals", "final", "settled"):
+            setattr(
+                self, name, chosen(earlier.settled, getattr(earlier, name), getattr(self, name))
+            )
+        self.converged = bool(self.settled.all())
 
     def predict(self, data: Any = None, *, sizes: Mapping[str, int] | None = None) -> Posterior:
         """Return the posterior for new data, under the parameters' Student-t predictives.
@@ -132,12 +150,7 @@ class VariationalPosterior(Posterior):
             return self._random[name].belief(self.parameters[name], problem.batch, problem.axes)
         task = replace(self._task, learn=False, started=())
         sweeps = task.bind(replace(problem, partial=self._partial), refs)
-        marginals = {
-            edge: tree.apply(np.copy, self._marginals[edge.name])
-            for edge in sweeps.blocks.marginals.values()
-            if edge.name in self._marginals
-        }
-        workspace = sweeps.load(problem, self.parameters, 1, 0.0, marginals)
+        workspace = sweeps.load(problem, self.parameters, 1, 0.0, sweeps.copied(self.marginals))
         sweeps.runner.run(workspace, problem.compiled)
         assert sweeps.blocks.answer is not None
         return sweeps.blocks.answer.belief(problem, workspace)

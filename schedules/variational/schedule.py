@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.data.problem import Problem, partly_missing
+from factorgraph.engine.program import Edge
+from factorgraph.engine.tree import Tree
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError, warn_unconverged
 from factorgraph.messages.conjugate import Conjugate
@@ -21,13 +23,15 @@ from factorgraph.schedules.variational.parameters import parameters_of, response
 from factorgraph.schedules.variational.posterior import VariationalPosterior
 from factorgraph.variables import Ref, Variable
 
-#: The most sweeps that may be asked for.
 if TYPE_CHECKING:
     import xarray as xr
 
+#: The most sweeps that may be asked for.
 MOST_ITERATIONS = 10_000_000
 #: Sweeps drain a spare component only slowly, so deletions begin at this many times `tol`.
 SLOW = 1000
+#: A run that has not converged after this many sweeps goes on by quasi-Newton steps.
+PLAIN_SWEEPS = 30
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Variational(Schedule):
         The most sweeps. Each updates every parameter and then every hidden variable.
     tol
         Stop once a sweep moves the free energy by less than this many nats a data point. Zero
-        takes all the sweeps, with no `ConvergenceWarning`.
+        takes all the sweeps, with no extrapolation and no `ConvergenceWarning`.
     seed
         For the start, which is k-means on the data that each selector's factors read.
     start
@@ -115,7 +119,6 @@ class VariationalBinding(Binding):
         """Return a workspace that holds the data, the priors and the start."""
         sweeps, schedule = self.sweeps, self.schedule
         priors = self._priors(problem)
-        more: dict[Any, Any] = {sweeps.learners[name].prior: priors[name] for name in priors}
         variables = problem.template.variables
         parameters = {name: each.parameter for name, each in sweeps.learners.items()}
         seeded = [variables[name] for name in sweeps.starts if name not in self.start]
@@ -125,28 +128,63 @@ class VariationalBinding(Binding):
             for name, x in self.start.items()
             if name in sweeps.starts
         }
-        for name, edge in sweeps.starts.items():
-            lead = tuple(problem.axes.sizes[dim] for dim in edge.dims)
-            more[edge] = np.broadcast_to(logs[name], (*lead, *edge.like.shape))
+        if self._deletable(problem, priors):
+            count, tol = schedule.iterations, SLOW * schedule.tol
+        else:
+            count, tol = self._plain(schedule.iterations), schedule.tol
         # An exact posterior takes one update, and a second about its mean to regain lost digits.
-        count = 3 if self.exact else schedule.iterations + 1
-        tol = schedule.tol * (SLOW if self._deletable(problem, priors) else 1)
-        return sweeps.load(problem, first, count, tol, more)
+        count = 2 if self.exact else count
+        return sweeps.load(problem, first, count + 1, tol, self._inputs(problem, priors, logs))
 
     def result(self, problem: Problem, workspace: Workspace) -> VariationalPosterior:
-        """Return the posterior, after any deletions that lower its free energy."""
+        """Return the posterior, after any deletions and extrapolation."""
         post = VariationalPosterior(problem, self.sweeps, workspace, self.exact)
         priors, schedule = self._priors(problem), self.schedule
-        names, settled = self._deletable(problem, priors), workspace[self.sweeps.settled]
-        if names and settled.any():
+        if (names := self._deletable(problem, priors)) and post.settled.any():
             resume = functools.partial(self._resume, problem, priors)
-            left = max(schedule.iterations + 1 - (~np.isnan(post.history)).sum(-1).min(), 1)
-            earlier, post = post, resume(deletion.thinned(post, settled, names, resume), left, {})
+            left = self._plain(max(schedule.iterations - post.sweeps.min(), 1))
+            earlier, post = post, resume(deletion.thinned(post, names, resume), left, {})
             post.follow(earlier)
+        if schedule.tol and not post.converged:
+            post = self._accelerated(post, priors)
         if schedule.tol and not post.converged:
             cure = f"Raise iterations= from {schedule.iterations}, or loosen tol=."
             warn_unconverged("Variational message passing", cure)
         return post
+
+    def _plain(self, count: int) -> int:
+        """Return how many of some sweeps to take before any extrapolation."""
+        return min(count, PLAIN_SWEEPS) if self.schedule.tol else count
+
+    def _accelerated(
+        self, post: VariationalPosterior, priors: Mapping[str, Conjugate]
+    ) -> VariationalPosterior:
+        """Spend what sweeps are left on quasi-Newton steps, and then on plain ones to finish."""
+        from factorgraph.schedules.variational.acceleration import accelerate
+
+        problem, sweeps = post.problem, self.sweeps
+        if (left := self.schedule.iterations - post.sweeps[~post.settled].min()) < 1:
+            return post
+        marginals = sweeps.copied(post.marginals)
+        given = self._inputs(problem, priors, {}) | marginals
+        workspace = sweeps.load(problem, post.parameters, 1, self.schedule.tol, given)
+        energies = accelerate(sweeps, problem, workspace, ~post.settled, left - 1)
+        beliefs = {name: workspace[each.kept] for name, each in sweeps.learners.items()}
+        later = self._resume(problem, priors, beliefs, left - energies.shape[-1], {}, marginals)
+        later.keep_settled(post)
+        later.follow(post, energies)
+        return later
+
+    def _inputs(
+        self, problem: Problem, priors: Mapping[str, Conjugate], logs: Mapping[str, np.ndarray]
+    ) -> dict[Edge, Tree]:
+        """Return the priors, and the log weights that selectors have in the first sweep."""
+        sweeps, sizes = self.sweeps, problem.axes.sizes
+        given: dict[Edge, Tree] = {sweeps.learners[name].prior: priors[name] for name in priors}
+        for name, edge in sweeps.starts.items():
+            shape = (*(sizes[dim] for dim in edge.dims), *edge.like.shape)
+            given[edge] = np.broadcast_to(logs.get(name, 0.0), shape)
+        return given
 
     def _priors(self, problem: Problem) -> dict[str, Conjugate]:
         return {name: each.parameter.prior(problem) for name, each in self.sweeps.learners.items()}
@@ -164,15 +202,11 @@ class VariationalBinding(Binding):
         priors: Mapping[str, Conjugate],
         beliefs: Mapping[str, Conjugate],
         count: int,
-        weights: Mapping[str, np.ndarray],
+        logs: Mapping[str, np.ndarray],
+        marginals: Mapping[Edge, Tree] | None = None,
     ) -> VariationalPosterior:
-        sweeps, sizes = self.sweeps, problem.axes.sizes
-        more: dict[Any, Any] = {sweeps.learners[name].prior: priors[name] for name in priors}
-        for name, edge in sweeps.starts.items():
-            logs = weights.get(name, np.zeros(1))
-            spread = np.expand_dims(logs, tuple(range(logs.ndim - 1, len(edge.dims))))
-            more[edge] = np.broadcast_to(spread, (*(sizes[d] for d in edge.dims), *edge.like.shape))
-        workspace = sweeps.load(problem, beliefs, count + 1, self.schedule.tol, more)
+        sweeps, given = self.sweeps, {**self._inputs(problem, priors, logs), **(marginals or {})}
+        workspace = sweeps.load(problem, beliefs, count + 1, self.schedule.tol, given)
         self.runner.run(workspace, problem.compiled)
         return VariationalPosterior(problem, sweeps, workspace)
 

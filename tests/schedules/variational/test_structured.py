@@ -3,11 +3,15 @@ import pickle
 
 import numpy as np
 import pytest
+import xarray as xr
 from scipy import stats
 from scipy.special import digamma, logsumexp
 
 import factorgraph as fg
 from factorgraph import nodes
+from factorgraph.messages.conjugate_regression import RegressionBelief
+from factorgraph.messages.conjugate_responses import ByResponse
+from factorgraph.messages.conjugate_weights import DirichletWeights
 from factorgraph.nodes import Categorical, Dirichlet, Normal, NormalPrecision, Regression
 from factorgraph.schedules import Exact, Variational
 
@@ -197,3 +201,74 @@ def test_a_pickled_posterior_forecasts_by_its_expected_transitions():
     ahead, rows = np.asarray(twin.forecast(2)["s"]), post["rows"]
     np.testing.assert_allclose(ahead[1], ahead[0] @ rows.values)
     np.testing.assert_array_equal(rows.part("from", slice(1, None)).mean, rows.mean[1:])
+
+
+def latent_system(length=150):
+    """Return a linear system whose dynamics and outputs are both unknown, and its readings."""
+    rng, states = np.random.default_rng(0), np.zeros((length, 2))
+    for t in range(1, length):
+        states[t] = [[0.9, -0.3], [0.3, 0.9]] @ states[t - 1] + rng.normal(size=2)
+    g = fg.Graph()
+    x, y = g.real("x", 2, "time"), g.real("y", 3, "time")
+    A, C = g.random("A"), g.random("C")
+    g.add(
+        nodes.MatrixNormalWishart(A, 0, 0.01, 3, 1),
+        nodes.NormalGamma(C, 0, 0.01, 1, np.ones(3)),
+        Normal(x.first, 0, 1),
+        Regression(x, A, on=[x.prev]),
+        Regression(y, C, on=[x]),
+    )
+    return g, states @ rng.normal(size=(2, 3)) + 0.5 * rng.normal(size=(length, 3))
+
+
+def test_unknown_outputs_converge_by_default_to_where_plain_sweeps_only_crawl():
+    g, y = latent_system()
+    post = fg.infer(g, {"y": y})
+    assert post.converged and len(post.free_energy) < 200
+    assert_never_rises(post)
+    plain = fg.infer(g, {"y": y}, Variational(3000, tol=0)).free_energy.values
+    assert plain[-1] - 1 < -post.log_evidence < plain[-1] - 0.01
+    tight = fg.infer(g, {"y": y}, Variational(tol=1e-12))
+    assert post.log_evidence == pytest.approx(tight.log_evidence, abs=1e-3)
+    np.testing.assert_allclose(post["C"].dof, 2 + len(y))
+    with pytest.warns(fg.ConvergenceWarning):
+        assert len(fg.infer(g, {"y": y}, Variational(35)).free_energy) == 35
+
+
+def test_each_member_of_a_batch_is_extrapolated_as_it_would_be_alone():
+    g = fg.Graph()
+    x, y = g.real("x", 1, "point"), g.real("y", 3, "point")
+    C = g.random("C")
+    g.add(nodes.NormalGamma(C, 0, 0.01, 1, 0.1), Normal(x, 0, 1), Regression(y, C, on=[x]))
+    rng, noises = np.random.default_rng(0), np.array([0.1, 1.0, 0.2])[:, None, None]
+    data = rng.normal(size=(3, 100, 1)) * [1, -1, 1] + noises * rng.normal(size=(3, 100, 3))
+    data[:, ::7, 0] = np.nan
+    post = fg.infer(g, {"y": xr.DataArray(data, dims=["run", "point", "y"])}, compiled=True)
+    alone = [fg.infer(g, {"y": each}) for each in data]
+    counts = [len(each.free_energy) for each in alone]
+    assert post.converged and counts[1] < 30 < counts[0] < 100
+    assert list(post.free_energy.count("sweep")) == counts
+    np.testing.assert_allclose(post["C"].mean, [each["C"].mean for each in alone], rtol=1e-7)
+
+
+@pytest.mark.parametrize("noise", ["full", "diagonal", "shared", "by response", "weights"])
+def test_the_information_of_a_family_is_the_curvature_of_its_divergence(noise):
+    rng = np.random.default_rng(0)
+    half, other = rng.normal(size=(1, 2, 4)), rng.normal(size=(1, 3, 5))
+    scatter = other @ other.mT
+    scatter = {"full": scatter, "diagonal": scatter * np.eye(3)}.get(noise, 2 * np.eye(3)[None])
+    parts = rng.normal(size=(1, 3, 2)), half @ half.mT, np.array([500.0]), scatter
+    belief, target = (
+        RegressionBelief.of(noise.replace("by response", "shared"), *(x * k for x in parts))
+        for k in (1, 1.001)
+    )
+    if noise == "full":
+        target = target.moved([1e-4 * rng.normal(size=x.shape) for x in target.coordinates()])
+    elif noise == "by response":
+        belief, target = ByResponse.of(belief), ByResponse.of(target)
+    elif noise == "weights":
+        belief, target = (DirichletWeights(np.array([[0.3, 0, 9 + k]])) for k in (0, 0.01))
+    step = [b - a for a, b in zip(belief.coordinates(), target.coordinates(), strict=True)]
+    assert belief.moved(step).divergence(target) == pytest.approx(0, abs=1e-10)
+    square = sum((a * b).sum() for a, b in zip(step, belief.information(step), strict=True))
+    assert square / 2 == pytest.approx(target.divergence(belief).item(), rel=0.01)

@@ -34,6 +34,7 @@ from factorgraph.messages.point_masses import OUTWEIGHED
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.chain import backward, plates
 from factorgraph.schedules.chain.forward import ForwardWork
+from factorgraph.schedules.chain.rerun import Rerunner
 from factorgraph.schedules.chain.work import Context, part
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.template import Template
@@ -179,6 +180,10 @@ class ChainBinding(Binding):
         """Return a workspace that holds a problem's data and numbers."""
         sizes = {self.grounding.along: 1, **self.sizes, **problem.axes.sizes}
         return self.runner.workspace(sizes, self.port_inputs.load(problem))
+
+    def rerunner(self) -> Callable[[Problem, bool | None], Workspace]:
+        """Return a `run` that keeps a small workspace, as it takes longer to make than to fill."""
+        return Rerunner(self, self.port_inputs)
 
     def step_evidence(self, problem: Problem, workspace: Workspace) -> tuple[Array, Array]:
         """Return the log evidence by (batch, step) and in total, or raise if there is none."""

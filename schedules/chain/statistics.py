@@ -1,7 +1,6 @@
 """The E step along a chain: statistics are summed inside the backward pass, and never stored."""
 
 import functools
-from collections.abc import Callable
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
@@ -22,9 +21,6 @@ from factorgraph.schedules.chain.binding import ChainBinding
 from factorgraph.schedules.chain.lines import KeptLines
 from factorgraph.schedules.chain.tallies import Tally
 from factorgraph.schedules.collapse import Collapse
-
-#: A fit keeps a workspace of up to this size from one pass to the next.
-KEPT_BYTES = 2**19
 
 
 def bind(problem: Problem, collapse: Collapse, smoother: backward.Smoother) -> "StatisticsBinding":
@@ -80,10 +76,6 @@ class StatisticsBinding(ChainBinding):
             back = self.smoothing(smoother)
         self.assemble(forth + back)
 
-    def rerunner(self) -> Callable[[Problem, bool | None], Workspace]:
-        """Return a `run` that keeps a small workspace, as it takes longer to make than to fill."""
-        return _Rerun(self)
-
     def result(self, problem: Problem, workspace: Workspace) -> Statistics:
         """Return the statistics."""
         _, evidence = self.step_evidence(problem, workspace)
@@ -114,40 +106,6 @@ class StatisticsBinding(ChainBinding):
             start = [smoother.start(last.after)]
             start += [backward.start(self.context, last)] if smoother.smooths else []
         return [*map(self.at_end, start), *self.sweep(smoother.sends, reverse=True)]
-
-
-class _Rerun:
-    """Runs a binding, and once it is compiled, keeps the workspace and replaces its parameters."""
-
-    def __init__(self, binding: StatisticsBinding) -> None:
-        self._binding = binding
-        self._run: Callable[[], None] | None = None
-
-    def __call__(self, problem: Problem, compiled: bool | None) -> Workspace:
-        if self._run is None:
-            workspace = self._binding.run(problem, compiled)
-            if compiled is not False and self._binding.runner.compiled:
-                self._keep(problem, workspace)
-            return workspace
-        for edge, array in self._binding.port_inputs.load(problem, self._constant).items():
-            self._workspace.arrays[edge][0][...] = array
-        for array, fill in self._fills:
-            array.fill(fill)
-        self._run()
-        return self._workspace
-
-    def _keep(self, problem: Problem, workspace: Workspace) -> None:
-        binding, arrays = self._binding, workspace.arrays
-        kernel, factors = binding.runner.kernel(), binding.grounding.template.factors
-        if kernel.sites or sum(x.nbytes for each in arrays.values() for x in each) > KEPT_BYTES:
-            return
-        learned = (x for factor in factors for x in factor.coefficients if x.parameters)
-        edges = {edge for x in learned if (edge := binding.port_inputs.kept(x)) in arrays}
-        arrays.update({edge: [arrays[edge][0].copy()] for edge in edges})
-        self._constant = binding.port_inputs.load(problem).keys() - edges
-        self._fills = [(x, e.fill) for e in arrays if e.fill is not None for x in arrays[e]]
-        self._run = functools.partial(kernel.run, [kernel.prepare(workspace)])
-        self._workspace = workspace
 
 
 def _query(tally: Tally) -> Query:

@@ -16,9 +16,10 @@ import numpy as np
 from factorgraph.data.problem import Problem
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError, UnknownNameError
+from factorgraph.expressions import Coefficient
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.options import generator, require_size
-from factorgraph.results.beliefs import labelled
+from factorgraph.results.beliefs import Belief, labelled
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Binding, Schedule
@@ -29,7 +30,7 @@ from factorgraph.schedules.planning.bellman.rules import Decision
 from factorgraph.schedules.planning.formulation import prior
 from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.path_integral.graph import Unrolled
-from factorgraph.variables import TIME
+from factorgraph.variables import TIME, Ref
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 WEIGHTS = ("posterior", "prior")
 #: A mode of the start that is less likely than this share of the likeliest is not planned for.
 NEGLIGIBLE = 1e-9
+
+Numbers = Mapping[Coefficient, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -94,77 +97,124 @@ class PathIntegral(Planner["Paths"]):
         return PathIntegralBinding(self, graph, task)
 
 
+class _Query:
+    """The joint belief about some references in a graph of paths, for one start after another."""
+
+    def __init__(self, binding: Binding[Posterior], problem: Problem, refs: list[Ref]) -> None:
+        self.binding, self.problem, self.refs = binding, problem, refs
+        self._rerun = binding.rerunner()
+
+    def started(self, start: Numbers, problem: Problem | None = None) -> Problem:
+        """Return the usual problem, or another of its form, with the numbers of a start."""
+        problem = problem or self.problem
+        return replace(problem, numbers={**problem.numbers, **start})
+
+    def belief(
+        self, start: Numbers, problem: Problem | None = None, workspace: Workspace | None = None
+    ) -> tuple[Belief, bool]:
+        """Return the belief, which lasts until the next call, and whether it is exact.
+
+        A `workspace` is one that has been run for this start already.
+        """
+        run, started = self.binding.run if problem else self._rerun, self.started(start, problem)
+        posterior = self.binding.result(started, workspace or run(started, started.compiled))
+        return posterior.joint(*self.refs), posterior.exact
+
+
 class PathIntegralBinding(Binding["Paths"]):
     """The passes from the likeliest mode of the start. The result adds those from the others."""
 
     def __init__(self, how: PathIntegral, graph: Unrolled, task: Task) -> None:
-        self.how, self.graph, self.stage = how, graph, task.stage
-        self._task, self._problem = task, graph.problem(task)
-        self._modes = [x.at(time=1) for x in graph.drawn if how.weights == "prior"]
-        self._refs = [*self._modes, *(graph.decided[x].at(time=1) for x in self.stage.choices)]
-        self._refs += [graph.action.at(time=1)] if graph.action else []
+        self.how, self.graph, self.stage, self._task = how, graph, task.stage, task
+        problem = graph.problem(task)
+        modes = [x.at(time=1) for x in graph.drawn if how.weights == "prior"]
+        refs = [*modes, *(graph.decided[x].at(time=1) for x in self.stage.choices)]
+        refs += [graph.action.at(time=1)] if graph.action else []
         if not how.inference.smooths:  # a filter's belief counts every cost only at the last step
-            self._refs.append(graph.end.last)
-        self._inner = how.inference.bind_joint(self._problem, self._refs)
-        self.runner = self._inner.runner
+            refs.append(graph.end.last)
+        self._paths = _Query(how.inference.bind_joint(problem, refs), problem, refs)
+        self._prior = None
+        if modes:
+            free = graph.first_stage_free(problem)
+            self._prior = _Query(prior.bind_modes(free, modes), free, modes)
+        self.runner = self._paths.binding.runner
 
     def load(self, problem: Any) -> Workspace:
         """Return the workspace for the likeliest mode of the start."""
-        return self._inner.load(self.started(problem, _likeliest_first(problem)[0]))
+        return self._paths.binding.load(self.started(problem))
 
     def solve(self, problem: Any, compiled: bool | None = None) -> "Paths":
         """Load, run and label."""
-        if self.how.inference.stochastic:
-            self._inner.reseed(int(generator(problem.seed).integers(2**62)))
+        self._reseed(problem)
         return super().solve(problem, compiled)
 
     def result(self, problem: Any, workspace: Workspace) -> "Paths":
         """Return the action, averaged over the modes of the start."""
-        inputs, choices, total, exact = 0.0, 0.0, 0.0, True
-        for i, modes in enumerate(_likeliest_first(problem)):
-            started, weight = self.started(problem, modes), problem.start.belief.probs[modes]
-            if i:
-                posterior = self._inner.solve(started, problem.compiled)
-            else:
-                posterior = self._inner.result(started, workspace)
-            mean, probs = self._first_decision(started, posterior)
-            inputs, choices = inputs + weight * mean, choices + weight * probs
-            total += weight
-            exact &= posterior.exact
-        inputs = np.clip(inputs / total, *problem.limits) if problem.limits else inputs / total
-        return Paths(problem, self.how, Decision(inputs, np.argmax(choices), np.nan), exact)
+        return Paths(problem, self.how, *self._decided(problem, workspace))
 
-    def started(self, task: Task, modes: tuple[int, ...]) -> Problem:
-        """Return the problem whose paths leave from one mode of a task's start."""
-        assert task.start is not None
-        own = self._task
-        same = task.numbers is own.numbers and task.values is own.values
-        same &= own.start is None or own.start.history == task.start.history
-        same &= task.now == own.now or task.timeless
-        problem = self._problem if same else self.graph.problem(task)
-        start = self.graph.start(modes, task.start.belief.mean[modes])
-        return replace(problem, numbers={**problem.numbers, **start})
+    def started(self, task: Task) -> Problem:
+        """Return the problem whose paths leave from the likeliest mode of a task's start."""
+        return self._paths.started(self._starts(task)[0][1], self._changed(task))
 
     def replanner(self) -> Callable[[Task], tuple[Decision, None]]:
         """Return what a controller calls at each step."""
-        return lambda task: (self.solve(task, task.compiled).decision, None)
 
-    def _first_decision(
-        self, problem: Problem, posterior: Posterior
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the inputs' mean and the joint choice's probabilities."""
-        stage, belief = self.stage, posterior.joint(*self._refs)
-        probs = np.ones(1) if not belief.states else np.asarray(belief.probs if stage.m else belief)
+        def replan(task: Task) -> tuple[Decision, None]:
+            self._reseed(task)
+            if self._prior and self.runner.compiled:  # so that no later step stops to compile it
+                self._prior.binding.runner.hurry()
+            return self._decided(task)[0], None
+
+        return replan
+
+    def _reseed(self, task: Task) -> None:
+        if self.how.inference.stochastic:
+            self._paths.binding.reseed(int(generator(task.seed).integers(2**62)))
+
+    def _changed(self, task: Task) -> Problem | None:
+        """Return a task's problem, or None if only its start differs from the one that was bound."""
+        own = self._task
+        assert task.start is not None
+        same = task.numbers is own.numbers and task.values is own.values
+        same &= own.start is None or own.start.history == task.start.history
+        same &= task.now == own.now or task.timeless
+        return None if same else self.graph.problem(task)
+
+    def _starts(self, task: Task) -> list[tuple[float, Numbers]]:
+        """Return the probability and the numbers of each mode of the start, likeliest first."""
+        assert task.start is not None
+        probs, means = task.start.belief.probs, task.start.belief.mean
+        kept = map(tuple, np.argwhere(probs > NEGLIGIBLE * probs.max()))
+        found = [(float(probs[modes]), self.graph.start(modes, means[modes])) for modes in kept]
+        return sorted(found, key=lambda each: -each[0])
+
+    def _decided(self, task: Task, workspace: Workspace | None = None) -> tuple[Decision, bool]:
+        """Return the decision and whether it is exact, given any run from the likeliest mode."""
+        problem, (inputs, choices, total, exact) = self._changed(task), (0.0, 0.0, 0.0, True)
+        for i, (weight, start) in enumerate(self._starts(task)):
+            belief, found_exactly = self._paths.belief(start, problem, None if i else workspace)
+            probs = self._weights(belief, start, problem)
+            mean = probs.ravel() @ belief.values.reshape(probs.size, -1) if self.stage.m else []
+            inputs, choices = inputs + weight * np.array(mean), choices + weight * probs.sum(0)
+            total, exact = total + weight, exact and found_exactly
+        inputs = np.clip(inputs / total, *task.limits) if task.limits else inputs / total
+        return Decision(inputs, np.argmax(choices), np.nan), exact
+
+    def _weights(self, belief: Belief, start: Numbers, problem: Problem | None) -> np.ndarray:
+        """Return the weights (modes, choices) of the inputs' means at the first step."""
+        stage = self.stage
+        probs = (
+            np.ones(1) if not belief.states else belief.probs.values if stage.m else belief.values
+        )
         probs = probs.reshape(-1, math.prod(shape(stage.choices)))
-        if self._modes:
-            free, mass = self.graph.first_stage_free(problem), probs.sum(-1, keepdims=True)
-            before = prior.probabilities(free, self._modes).reshape(-1, 1)
-            # A mode that the costs rule out keeps its mean where the collapse did, but no choice.
-            known = (mass > 0) | (not self.how.inference.stochastic)
-            probs = np.where(mass > 0, probs / np.maximum(mass, 1e-300), 1 / probs.shape[-1])
-            probs = probs * before * known / (before * known).sum()
-        means = belief.values.reshape(-1, stage.m) if stage.m else np.zeros((probs.size, 0))
-        return probs.ravel() @ means, probs.sum(0)
+        if self._prior is None:
+            return probs
+        free, mass = problem and self.graph.first_stage_free(problem), probs.sum(-1, keepdims=True)
+        before = self._prior.belief(start, free)[0].values.reshape(-1, 1)
+        # A mode that the costs rule out keeps its mean where the collapse did, but no choice.
+        known = (mass > 0) | (not self.how.inference.stochastic)
+        probs = np.where(mass > 0, probs / np.maximum(mass, 1e-300), 1 / probs.shape[-1])
+        return probs * before * known / (before * known).sum()
 
 
 @dataclass(frozen=True, repr=False)
@@ -195,8 +245,7 @@ class Paths:
         Its step t + 1 holds the state that the decision of step t leads to. Under a filter,
         each step's beliefs count only the costs up to it.
         """
-        binding = self.schedule.bind_task(self.task)
-        problem = binding.started(self.task, _likeliest_first(self.task)[0])
+        problem = self.schedule.bind_task(self.task).started(self.task)
         return self.schedule.inference.bind(problem).solve(problem, self.task.compiled)
 
     @functools.cached_property
@@ -229,10 +278,3 @@ class Paths:
 
     def __repr__(self) -> str:
         return f"Paths over {self.task.horizon} steps, with action {self.action}"
-
-
-def _likeliest_first(task: Task) -> list[tuple[int, ...]]:
-    assert task.start is not None
-    probs = task.start.belief.probs
-    kept = [modes for modes in np.ndindex(probs.shape) if probs[modes] > NEGLIGIBLE * probs.max()]
-    return sorted(kept, key=lambda modes: -probs[modes])

@@ -10,6 +10,8 @@ from factorgraph.data.series import Series
 from factorgraph.errors import ImproperError, ScheduleError
 from factorgraph.layout.flat.constraints import require_feasible
 from factorgraph.layout.sliced.grounding import Slot
+from factorgraph.results.posterior import Posterior
+from factorgraph.schedules.base import Binding
 from factorgraph.schedules.chain.schedules import Filter
 from factorgraph.schedules.planning.formulation import initial_state
 from factorgraph.schedules.planning.formulation.problem import Task
@@ -46,6 +48,6 @@ def about(task: Task, slots: Sequence[Slot]) -> list[initial_state.PartialBelief
         ) from None
 
 
-def probabilities(problem: Problem, modes: Sequence[Ref]) -> np.ndarray:
-    """Return the joint probabilities of some modes, given nothing that comes after them."""
-    return Filter().bind_joint(problem, modes).solve(problem, problem.compiled).joint(*modes).values
+def bind_modes(problem: Problem, modes: Sequence[Ref]) -> Binding[Posterior]:
+    """Return the pass for the joint belief about some modes, given nothing that comes later."""
+    return Filter().bind_joint(problem, modes)

@@ -15,7 +15,7 @@ import numpy as np
 from factorgraph.coefficients import Values
 from factorgraph.data.problem import Observed, Problem
 from factorgraph.errors import ScheduleError
-from factorgraph.expressions import Affine, Coefficient, affine
+from factorgraph.expressions import Affine, Coefficient, Parameter, affine
 from factorgraph.factor import Factor
 from factorgraph.indexes.axes import Axes
 from factorgraph.layout.sliced.grounding import Slot
@@ -161,7 +161,9 @@ class Unrolled:
     def _first(self, variable: Variable) -> Factor:
         """Fix a variable at step 0: at the start, or at zero if it is no part of the state."""
         real, out = variable.kind != "discrete", variable.first if variable.over else variable
-        value = self._array(np.zeros((variable.size,) * real), None, False)
+        zero = np.zeros((variable.size,) * real)
+        value = self._array(zero, None, False)
+        value.source = Parameter(f"start {variable}", zero)  # all that differs between most plans
         self._starts |= {slot: value for slot in self._state if str(slot) == variable.name}
         fixed = Given(out=affine(out), mean=affine(value)) if real else Same(out=out, other=value)
         return Timed(fixed, None, f"start {variable}")

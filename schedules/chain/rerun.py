@@ -20,6 +20,7 @@ class Rerunner:
         self._run: Callable[[], None] | None = None
 
     def __call__(self, problem: Problem, compiled: bool | None) -> Workspace:
+        """Return the finished workspace, which the next call may overwrite."""
         if self._run is None:
             workspace = self._binding.run(problem, compiled)
             if compiled is not False and self._binding.runner.compiled:

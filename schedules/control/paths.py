@@ -172,7 +172,7 @@ class PathIntegralBinding(Binding["Paths"]):
             self._paths.binding.reseed(int(generator(task.seed).integers(2**62)))
 
     def _changed(self, task: Task) -> Problem | None:
-        """Return a task's problem, or None if only its start differs from the one that was bound."""
+        """Return a task's problem, or None if it is the bound one but for its start."""
         own = self._task
         assert task.start is not None
         same = task.numbers is own.numbers and task.values is own.values
@@ -203,9 +203,9 @@ class PathIntegralBinding(Binding["Paths"]):
     def _weights(self, belief: Belief, start: Numbers, problem: Problem | None) -> np.ndarray:
         """Return the weights (modes, choices) of the inputs' means at the first step."""
         stage = self.stage
-        probs = (
-            np.ones(1) if not belief.states else belief.probs.values if stage.m else belief.values
-        )
+        probs = np.ones(1)
+        if belief.states:
+            probs = belief.probs.values if stage.m else belief.values
         probs = probs.reshape(-1, math.prod(shape(stage.choices)))
         if self._prior is None:
             return probs

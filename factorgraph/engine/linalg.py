@@ -5,13 +5,13 @@ the terms that it was computed from, never with other entries, so they do not de
 """
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from factorgraph.engine.control import loop, scan, seldom
+from factorgraph.engine.control import loop, seldom
+from factorgraph.engine.tracing import trace
 from factorgraph.engine.tracing.traced import Traced, node_of
 from factorgraph.engine.tree import Array
 
@@ -60,20 +60,23 @@ def pick(array: Array, index: Array, axis: int) -> Array:
     return (Traced(node_of(array)) if isinstance(index, Traced) else array)[(*places, index)]
 
 
-def cholesky(matrix: Array, floor: Array = None) -> Array:
+def cholesky(matrix: Array, floor: Array = None, share: float = 0.0) -> Array:
     """Factor and solve at once: turn ``[S, B]`` into ``[U, inv(U.mT) @ B]``, with U upper.
 
     `matrix` is (..., n, m) with m >= n, and S, of which only the upper triangle is read, is
-    positive semidefinite. A row whose pivot is not above `floor` (..., n) comes back as zeros; by
-    default that is round-off.
+    positive semidefinite. A row comes back as zeros unless its pivot is above `floor` (..., n), and
+    above a `share` of its entry on the diagonal of S. By default it must be above round-off.
     """
     n, m = matrix.shape[-2:]
     if n == 0:
         return matrix
     if floor is None:
-        floor = ROUND_OFF * diagonal(matrix)
-    if 2 < n <= 4 * PANEL and seldom():
-        return _in_a_loop(matrix, floor)
+        floor, share = np.zeros(n), share or ROUND_OFF
+    if (n > PANEL or (n > 2 and seldom())) and _compiled(matrix):
+        arrays = (trace.cast(node_of(x), float) for x in (matrix, floor))
+        return Traced(trace.cholesky(*arrays, share=share))[..., :m]
+    if share:
+        floor = np.maximum(share * diagonal(matrix), floor)
     if n > PANEL:
         return _by_panels(matrix, floor)
     rows = []
@@ -85,52 +88,37 @@ def cholesky(matrix: Array, floor: Array = None) -> Array:
     return np.where(np.arange(m) >= np.arange(n)[:, None], np.concatenate(rows, -2), 0.0)
 
 
-def _in_a_loop(matrix: Array, floor: Array) -> Array:
-    """`cholesky` on arrays that keep their shape: twice the arithmetic, in a tenth of the code."""
-    (n, m), floor = matrix.shape[-2:], Traced(node_of(floor))
-
-    def eliminate(k: Array, rest: Array) -> tuple[Array, Array]:
-        row = rest[..., k, :]
-        pivot = row[..., k]
-        inverse = np.where(pivot > floor[..., k], 1.0 / pivot, 0.0)[..., None]
-        return rest - outer(row[..., :n], row * inverse), row * np.sqrt(inverse)
-
-    lead = np.broadcast_shapes(matrix.shape[:-2], floor.shape[:-1])
-    rows = scan(n, eliminate, np.broadcast_to(matrix, lead + matrix.shape[-2:]))[1]
-    return np.where(np.arange(m) >= np.arange(n)[:, None], np.moveaxis(rows, 0, -2), 0.0)
-
-
 def _by_panels(matrix: Array, floor: Array) -> Array:
     """`cholesky` a few rows at a time, so that nearly all the work is in matrix products."""
-    done, count = matrix[..., :0, :], math.prod(matrix.shape[:-2])
-    # The corners of a stack do not fit in registers, so writing out their steps gains little.
-    looped = isinstance(matrix, Traced) and 1 < count <= 64 and count * matrix.shape[-2] >= 48
-    factored = _in_a_loop if looped else cholesky
+    done = matrix[..., :0, :]
     for start in range(0, matrix.shape[-2], PANEL):
         rows = slice(start, min(start + PANEL, matrix.shape[-2]))
-        panel, k = matrix[..., rows, start:], rows.stop - start
-        if start:
-            panel = panel - done[..., rows].mT @ done[..., start:]
-        corner = factored(join([panel[..., :k], np.eye(k)], -1, 2), floor[..., rows])
-        parts = [np.zeros((k, start)), corner[..., :k], corner[..., k:] @ panel[..., k:]]
+        panel = matrix[..., rows, start:] - done[..., rows].mT @ done[..., start:]
+        parts = [np.zeros((rows.stop - start, start)), cholesky(panel, floor[..., rows])]
         done = join([done, join(parts, -1, 2)], -2, 2)
     return done
 
 
 def upper_gram(left: Array, right: Array) -> Array:
     """Return the upper triangle of the square matrix ``left.mT @ right``; ignore the rest of it."""
-    n, step = right.shape[-1], 3 * PANEL
-    if n <= step + PANEL:
-        return left.mT @ right
-    bands = [
-        join(
-            [np.zeros((min(step, n - at), at)), left[..., at : at + step].mT @ right[..., at:]],
-            -1,
-            2,
-        )
-        for at in range(0, n, step)
-    ]
-    return join(bands, -2, 2)
+    if right.shape[-1] > 3 * PANEL and _compiled(left):
+        return Traced(trace.matmul(left.mT.node, node_of(right), upper=True))
+    return left.mT @ right
+
+
+def gram(root: Array) -> Array:
+    """Return ``root.mT @ root``. Of a large one only half is multiplied out."""
+    if root.shape[-1] <= 4 * PANEL or not _compiled(root):
+        return root.mT @ root
+    upper = upper_gram(root, root)
+    return np.where(np.tri(root.shape[-1], dtype=bool), Traced(trace.packed(upper.mT.node)), upper)
+
+
+def _compiled(array: Array) -> bool:
+    """Tell whether work on an array goes into a kernel as it is, so that it needs no derivative."""
+    if not isinstance(array, Traced):
+        return False
+    return not (trace.recorder().strict or trace.recorder().differentiating)
 
 
 def whitener(cov: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ Where exact readings use up all the new noise, as in an ARMA model, one reflecti
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -215,30 +216,33 @@ def _by_cholesky(
 ) -> tuple[Array, Factors]:
     """Return whether the covariance route is accurate here, and what it gives."""
     both, p, n, q = stack([residual, kept]), residual.size, kept.size, others.size
-    cov, cross, spread = both.cross(both, linalg.upper_gram), both.cross(others), both.extent.spread
+    flats = both.flat | others.flat
+    both, others = replace(both, flat={}), replace(others, flat={})
+    cov, spread = both.cross(both, linalg.upper_gram), both.extent.spread
     count = p if seen is None else seen.sum(-1)
     if seen is not None:
         counted = join([seen, np.ones(n, bool)], -1)
         cov = np.where(outer(counted, counted), cov, np.eye(p + n))
-        cross, spread = np.where(counted[..., None], cross, 0.0), np.where(counted, spread, 0.0)
-    wide = join([cov, np.eye(p + n, p), cross], -1, 2)
-    variance = diagonal(wide)
-    T = linalg.cholesky(
-        wide, WELL_CONDITIONED * np.maximum(variance, WELL_CONDITIONED * spread**2) + 1e-280
-    )
+        spread = np.where(counted, spread, 0.0)
+    wide = join([cov, np.eye(p + n, p), both.cross(others)], -1, 2)
+    T = linalg.cholesky(wide, (WELL_CONDITIONED * spread) ** 2 + 1e-280, WELL_CONDITIONED)
     pivots = diagonal(T)
     whitener = T[..., :p, p + n : 2 * p + n].mT
     # A kept component that no source reaches, such as an earlier reading, is rightly singular.
     regular = ((pivots > 0) | ((spread == 0) & (np.arange(p + n) >= p))).all()
     if p > 1:
-        regular &= ((whitener * whitener).sum(-1) * variance[..., :p] < COLLINEAR).all()
+        variance = (T[..., :p, :p] * T[..., :p, :p]).sum(-2)
+        regular &= ((whitener * whitener).sum(-1) * variance < COLLINEAR).all()
     pull, carry = T[..., :p, 2 * p + n :], T[..., p:, 2 * p + n :]
-    prior, used = others.cov, T[..., 2 * p + n :]
-    past_root = None
+    if seen is not None:
+        pull = np.where(seen[..., None], pull, 0.0)
+    prior, past_root = others.cov, None
     if past:
-        back, spent = later.root @ carry[..., :past], used[..., :past]
-        before = prior[..., :past, :past]  # the identity, unless a `tilted` rule has moved it
-        posterior = before - linalg.upper_gram(spent, spent) + linalg.upper_gram(back, back)
+        back = later.root @ carry[..., :past]
+        posterior = prior[..., :past, :past]  # the identity, unless a `tilted` rule has moved it
+        for spent in (pull[..., :past], carry[..., :past]):
+            posterior = posterior - linalg.upper_gram(spent, spent)
+        posterior = posterior + linalg.upper_gram(back, back)
         past_root = linalg.cholesky(posterior, np.full(past, WELL_CONDITIONED))
         regular &= (diagonal(past_root) > 0).all()
     prior, pulled, carried = prior[..., past:, past:], pull[..., past:], carry[..., past:]
@@ -248,7 +252,6 @@ def _by_cholesky(
     else:
         noise = left = unexplained - carried.mT @ ((np.eye(n) - later.cov) @ carried)
     regular &= (diagonal(left) >= WELL_CONDITIONED * diagonal(prior)).all()
-    flats = both.flat | others.flat
     for mask in flats.values():
         regular &= ~mask.any()
     return regular, Factors(

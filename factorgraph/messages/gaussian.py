@@ -207,7 +207,7 @@ class Root(NamedTuple):
     def moments(self, source: "Moments | Rooted | None" = None) -> "Moments":
         """Return the moments of the vector, given those of its source if they have changed."""
         if source is None and self.flat is None:
-            return Moments(self.mean, self.root.mT @ self.root)
+            return Moments(self.mean, linalg.gram(self.root))
         return (source or self.prior()).through(self.root, self.mean)
 
 
@@ -253,7 +253,7 @@ class Rooted(Record):
     @property
     def cov(self) -> Array:
         """The covariance."""
-        return self.root.mT @ self.root
+        return linalg.gram(self.root)
 
     def settling(self) -> "Rooted":
         """Return the same, marking the root as one that may reach a steady state."""
@@ -261,8 +261,8 @@ class Rooted(Record):
 
     def through(self, G: Array, offset: Array) -> Moments:
         """Return the moments of ``offset + self @ G``."""
-        root = self.root @ G
-        return Moments(offset + np.vecmat(self.mean, G), root.mT @ root, free_through(self.free, G))
+        cov = linalg.gram(self.root @ G)
+        return Moments(offset + np.vecmat(self.mean, G), cov, free_through(self.free, G))
 
 
 def _settling(root: Array) -> Array:

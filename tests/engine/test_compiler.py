@@ -121,12 +121,19 @@ def test_branches_and_loops(sign):
     agree(rule, rng.normal(size=(5, 5)), sign * np.arange(1.0, 6))
 
 
-@pytest.mark.parametrize(("n", "rare"), [(3, True), (13, True), (35, True), (25, False)])
+@pytest.mark.parametrize(
+    ("n", "rare"), [(3, True), (13, True), (35, True), (25, False), (56, False)]
+)
 def test_a_factorisation_that_is_compiled_as_a_loop_gives_the_same(n, rare):
     roots = rng.normal(size=(2, n + 3, n))
     roots[1, :, 1] = 0.0
     wide = np.concatenate([roots.mT @ roots, rng.normal(size=(2, n, 2))], -1)
-    agree(lambda x: (linalg.cholesky(x), linalg.cholesky(x[0], np.full(n, 1e-9))), wide, rare=rare)
+
+    def rule(x, root):
+        halves = linalg.cholesky(linalg.upper_gram(root, root)), linalg.gram(root)
+        return linalg.cholesky(x), linalg.cholesky(x[0], np.full(n, 1e-9), 0.2), halves
+
+    agree(rule, wide, roots, rare=rare, atol=1e-10)
 
 
 @pytest.mark.parametrize("n", [1, 3, 8, 21])

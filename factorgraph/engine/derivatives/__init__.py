@@ -147,7 +147,8 @@ class _Derivative:
         def traced(*inputs: Traced) -> Tree:
             supply = iter(inputs)
             given = tree.apply(lambda leaf: next(supply) if _varies(leaf) else leaf, args)
-            return self.exact(self.function, *given)
+            with _own_code():
+                return self.exact(self.function, *given)
 
         try:
             return Recorded(traced, arrays)
@@ -164,11 +165,12 @@ class _Derivative:
 def _own_code() -> Iterator[None]:
     """Record as for the toolkit's own rules, even where a user's function is the caller."""
     current = trace.recorder()
-    before, current.strict, current.direct = (current.strict, current.direct), False, False
+    before = current.strict, current.direct, current.differentiating
+    current.strict, current.direct, current.differentiating = False, False, True
     try:
         yield
     finally:
-        current.strict, current.direct = before
+        current.strict, current.direct, current.differentiating = before
 
 
 def _real(array: Any) -> Array:

@@ -1,10 +1,12 @@
 """Generated loops for the operations that combine many elements: reductions and products."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
-from factorgraph.engine.native.ir import FLOAT, INT, Value, vector_of
+from factorgraph.engine.native.ir import FLOAT, INT, Type, Value, vector_of
 from factorgraph.engine.native.lanes import COMPUTED, full
 from factorgraph.engine.native.machine import Machine, Operand, Place, Strided, lane_axis
 
@@ -76,21 +78,26 @@ class _Total:
         return self.machine.builder.load(self.variable, typ=self.type)
 
 
-def matmul(machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool) -> None:
+def matmul(
+    machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool, upper: bool
+) -> None:
     """Multiply stacks of matrices, a tile of the result at a time, each held in registers.
 
     If `sparse`, each tile leaves out the terms before the first that is not zero, and after the
     last. They are found at run time, so triangular, banded and empty factors all gain.
+    If `upper`, the tiles below the diagonal are left unwritten.
     """
     with machine.operation(machine.vectors(out.shape) * left.shape[-1] // 2):
-        _matmul(machine, left, right, out, sparse)
+        _matmul(machine, left, right, out, sparse, upper)
 
 
-def _matmul(machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool) -> None:
+def _matmul(
+    machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool, upper: bool
+) -> None:
     *stack, rows, columns = out.shape
     inner, vectors = left.shape[-1], -(-columns // machine.width)
     small = machine.rare and not sparse and rows > 1  # a lone sum would wait on itself
-    across = min(vectors, 2 if sparse else 1 if small else 4 if machine.width == 8 else 3)
+    across = min(vectors, 2 if sparse or upper else 1 if small else 4 if machine.width == 8 else 3)
     most = min(4 if small else 8, TILE_REGISTERS[machine.width] // across)
     down = -(-rows // -(-rows // most))
     work = rows * vectors * inner
@@ -113,7 +120,16 @@ def _matmul(machine: Machine, left: Strided, right: Strided, out: Strided, spars
                 terms: tuple[Place, Place] = (0, inner)
                 if sparse:
                     terms = _overlap(machine, span, machine.read(spans, (row, 0), -1, 2), inner)
-                _tile(machine, left, right, out, index, tile_rows, tile_columns, terms)
+                with _above(machine, row, column, breadth) if upper else nullcontext():
+                    _tile(machine, left, right, out, index, tile_rows, tile_columns, terms)
+
+
+def _above(
+    machine: Machine, row: Place, column: Place, breadth: int
+) -> AbstractContextManager[None]:
+    """Return the context of code that runs only for a tile that reaches the upper triangle."""
+    row, end = machine.value(row), machine.value(machine.offset(column, [breadth], [1]))
+    return machine.builder.if_then(machine.builder.icmp_signed("<", row, end))
 
 
 def _nonzero_span(
@@ -138,9 +154,12 @@ def _nonzero_span(
             entries = machine.read(matrix, place, axis if lengthwise else -3 - axis, width)
             bits = build.bitcast(entries, vector_of(INT, width))
             merged[width] = build.or_(bits, merged[width]) if width in merged else bits
-        numbers = [build.bitcast(bits, vector_of(FLOAT, width)) for width, bits in merged.items()]
-        tests = [lanes.across("logical_or", lanes.compare("!=", x, 0.0)) for x in numbers]
-        return lanes.scalar(_pairwise(machine, "logical_or", tests))
+        tests = []
+        for width, bits in merged.items():
+            nonzero = lanes.compare("!=", build.bitcast(bits, vector_of(FLOAT, width)), 0.0)
+            mask = Type(f"i{width}")
+            tests.append(build.icmp_signed("!=", build.bitcast(nonzero, mask), mask(0)))
+        return functools.reduce(build.or_, tests)
 
     counts = []
     for first, way in ((0, step), (n - step, -step)):
@@ -176,6 +195,11 @@ def _tile(
 ) -> None:
     lanes, inner, build = machine.lanes, left.shape[-1], machine.builder
     cells = list(itertools.product(range(len(rows)), range(len(columns))))
+    wanted = columns
+    if right.shape[-1] > machine.width and right.storage.known in (None, {}):
+        # Part of a vector takes several loads, so the last one reaches back over its neighbour.
+        whole = machine.width
+        columns = [(machine.offset(at, [width - whole], [1]), whole) for at, width in wanted]
 
     def accumulate(k: Place, sums: list[Value]) -> list[Value]:
         others = [machine.read(right, (*stack, k, start), -1, width) for start, width in columns]
@@ -203,4 +227,5 @@ def _tile(
             partial[k % chains] = accumulate(k, partial[k % chains])
         sums = [_pairwise(machine, "add", parts) for parts in zip(*partial, strict=True)]
     for (i, j), total in zip(cells, sums, strict=True):
-        machine.write(out, (*stack, rows[i], columns[j][0]), -1, total)
+        own = lanes.shuffle(total, range(columns[j][1])[-wanted[j][1] :])
+        machine.write(out, (*stack, rows[i], wanted[j][0]), -1, own)

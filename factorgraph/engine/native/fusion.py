@@ -8,7 +8,7 @@ from factorgraph.engine.tracing.trace import Scope, TraceNode
 Users = Mapping[TraceNode, Sequence[TraceNode | None]]
 
 #: Operations that read each element of an argument once, so that it need not be stored.
-FUSING = {"map", "reduce", "concatenate", "copy", "store", "watch"}
+FUSING = {"map", "reduce", "concatenate", "cholesky", "copy", "store", "watch"}
 
 
 def consumer(node: TraceNode, users: Users) -> TraceNode | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.native import contractions, fusion, logs, pipelining
+from factorgraph.engine.native import contractions, factorisation, fusion, logs, pipelining
 from factorgraph.engine.native.ir import BIT, BYTE, INT, POINTER, Value
 from factorgraph.engine.native.machine import (
     LEAST_ROWS,
@@ -214,16 +214,19 @@ class Lowering:
         return self._lazily(node, Computed(node.shape, lanes, 4))
 
     def _concatenate(self, node: TraceNode, *parts: Operand) -> Strided:
-        out, start = self._room(node), 0
+        return self._joined(parts, node.attrs, self._room(node))
+
+    def _joined(self, parts: Sequence[Operand], axis: int, out: Strided) -> Strided:
+        start = 0
         for part in parts:
-            target = self.machine.moved(out, node.attrs, start, part.shape)
+            target = self.machine.moved(out, axis, start, part.shape)
             if not (
                 isinstance(part, Strided)
                 and part.storage is target.storage
                 and part.offset == target.offset
             ):
                 self.machine.copy(part, target)
-            start += part.shape[node.attrs]
+            start += part.shape[axis]
         return out
 
     def _reduce(self, node: TraceNode, source: Operand) -> Strided:
@@ -235,7 +238,12 @@ class Lowering:
     def _matmul(self, node: TraceNode, left: Strided, right: Strided) -> Strided:
         out = self._room(node)
         if math.prod(node.shape):
-            contractions.matmul(self.machine, left, right, out, node.attrs)
+            contractions.matmul(self.machine, left, right, out, *node.attrs)
+        return out
+
+    def _cholesky(self, node: TraceNode, floor: Operand, *parts: Operand) -> Strided:
+        out = self._joined(parts, -1, self.machine.allocate(node.shape, float, remembered=False))
+        factorisation.cholesky(self.machine, out, floor, node.attrs)
         return out
 
     def _result(self, node: TraceNode, results: list[Strided]) -> Strided:

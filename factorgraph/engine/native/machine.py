@@ -233,6 +233,9 @@ class Machine:
 
     def _copy(self, source: Operand, target: Strided) -> Strided:
         shape, weight = source.shape, self.weight(source)
+        wide = len(shape) > 1 and min(shape[-2:]) >= 2 * self.width and not self.rare
+        if wide and isinstance(source, Strided) and source.strides[-2] == target.strides[-1] == 1:
+            return self._transpose(source, target)
         if block := self._block(source, target):
             (rows, *inner), axis = block, len(shape) - len(block)
             work = weight * -(-shape[axis] // rows)
@@ -246,6 +249,28 @@ class Machine:
         axis = lane_axis(shape)
         for index, width in self.sweep(shape, axis, weight):
             self.write(target, index, axis, self.read(source, index, axis, width))
+        return target
+
+    def _transpose(self, source: Strided, target: Strided) -> Strided:
+        """Copy columns into rows, a square at a time. The last squares overlap the others."""
+        (*stack, rows, columns), n, build = source.shape, self.width, self.builder
+        halves = [[at + i // 2 + n * (i % 2) for i in range(n)] for at in (0, n // 2)]
+
+        def starts(size: int) -> Iterator[Value]:
+            for k in self.count(-(-size // n)):
+                start, last = build.mul(self.value(k), INT(n)), INT(size - n)
+                yield build.select(build.icmp_signed("<", start, last), start, last)
+
+        for index, _ in self.sweep(stack, -1, rows * columns):
+            for i in starts(rows):
+                for j in starts(columns):
+                    at = [(*index, i, self.offset(j, [k], [1])) for k in range(n)]
+                    square = [self.read(source, place, -2, n) for place in at]
+                    for _ in range(n.bit_length() - 1):  # each turn interleaves the two halves
+                        pairs = zip(square[: n // 2], square[n // 2 :], strict=True)
+                        square = [self.lanes.shuffle(a, x, b) for a, b in pairs for x in halves]
+                    for k, row in enumerate(square):
+                        self.write(target, (*index, self.offset(i, [k], [1]), j), -1, row)
         return target
 
     def count(self, n: Place, rolled: bool = True, positive: bool = False) -> Iterator[Place]:

@@ -69,6 +69,8 @@ class Recorder:
         toolkit's own rules, which keep clear of those, get the quickest code.
     direct
         Whether that code itself is running, and not the stand-in for a function that it called.
+    differentiating
+        Whether what is recorded may be differentiated, so that only elementary operations will do.
     slots
         What the kernel is told at run time, each with its place in the kernel's table.
     numbers
@@ -80,7 +82,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.scopes = [Scope(0, sealed=True)]
-        self.strict = self.direct = False
+        self.strict = self.direct = self.differentiating = False
         self.refusal: TraceError | None = None
         self.slots: dict[tuple[Any, ...], int] = {}
         self.numbers: dict[bytes, int] = {}
@@ -257,8 +259,8 @@ def reduce(name: str, node: TraceNode, axes: Sequence[int]) -> TraceNode:
     return record("reduce", (node,), shape, node.kind, (name, axes))
 
 
-def matmul(left: TraceNode, right: TraceNode) -> TraceNode:
-    """Record a product of stacks of matrices."""
+def matmul(left: TraceNode, right: TraceNode, upper: bool = False) -> TraceNode:
+    """Record a product of stacks of matrices. If `upper`, what is below its diagonal is unset."""
     (*_, rows, inner), (*_, depth, columns) = left.shape, right.shape
     if inner != depth:
         raise ValueError(f"cannot multiply shapes {left.shape} and {right.shape}")
@@ -280,7 +282,19 @@ def matmul(left: TraceNode, right: TraceNode) -> TraceNode:
     args = broadcast(left, (*stack, rows, inner)), broadcast(right, (*stack, inner, columns))
     # In users' code, zero times infinity must stay NaN.
     sparse = inner > SPARSE and rows * columns > SPARSE**2 and not recorder().strict
-    return record("matmul", args, (*stack, rows, columns), float, sparse)
+    return record("matmul", args, (*stack, rows, columns), float, (sparse, upper))
+
+
+def cholesky(matrix: TraceNode, floor: TraceNode, share: float) -> TraceNode:
+    """Record `linalg.cholesky`. The result has zeros added, so that its rows are whole vectors."""
+    *_, n, m = matrix.shape
+    stack = np.broadcast_shapes(matrix.shape[:-2], floor.shape[:-1])
+    joined = matrix.op == "concatenate" and matrix.attrs == len(matrix.shape) - 1
+    parts = [*(matrix.args if joined else [matrix]), *[constant(np.zeros(-m % 8))] * (m % 8 > 0)]
+    args = [broadcast(part, (*stack, n, part.shape[-1])) for part in parts]
+    return record(
+        "cholesky", [broadcast(floor, (*stack, n)), *args], (*stack, n, m + -m % 8), float, share
+    )
 
 
 def swap(node: TraceNode) -> TraceNode:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -165,13 +165,16 @@ class Factor(Flags):
         """Tell whether an attribute is the user's code, or is there for that to read."""
         return name == "function" or not (is_toolkits(type(self)) or name in PLACEMENT)
 
-    def atoms(self) -> Iterator[Any]:
-        """Yield every coefficient and reference, those that select or pick included."""
-        pending = [atom for port in self.ports.values() for atom in port.atoms()]
-        for atom in pending:
-            yield atom
-            inner = atom.selectors if isinstance(atom, Coefficient) else atom.picks.values()
-            pending.extend(each for each in inner if isinstance(each, Ref))
+    def atoms(self) -> list[Any]:
+        """Return every coefficient and reference, those that select or pick included."""
+        found: list[Any] = []
+        for port in self.ports.values():
+            found += port.atoms()
+        for atom in found:
+            for each in atom.selectors if isinstance(atom, Coefficient) else atom.picks.values():
+                if isinstance(each, Ref):
+                    found.append(each)
+        return found
 
     @property
     def refs(self) -> list[Ref]:

@@ -1,6 +1,7 @@
-"""Refusing, before any allocation, what would not fit."""
+"""Refusing, before any allocation, what would not fit; and pausing the garbage collector."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -65,3 +66,15 @@ def require(nbytes: int, what: str, cure: str) -> None:
             f"{what} would need {readable(nbytes)} of memory, "
             f"and the limit on this machine is {readable(limit())}. {cure}"
         )
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the garbage collector, which would search a growing plan or kernel over and over."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()

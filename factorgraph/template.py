@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from factorgraph import memory
 from factorgraph.coefficients import Values, matched, numbers
 from factorgraph.engine.user_code.pinning import Pin
 from factorgraph.errors import GraphError, ScheduleError, UnknownNameError
@@ -126,12 +127,18 @@ class Template:
         return tuple(factor for factor in self.all_factors if not factor.planning_only)
 
     @functools.cached_property
+    @memory.uncollected()
+    def atoms(self) -> list[list[Any]]:
+        """For each of `factors`, its coefficients and references."""
+        return [factor.atoms() for factor in self.factors]
+
+    @functools.cached_property
     def refs(self) -> dict[str, list[Ref]]:
         """For each variable, its mentions in `factors`."""
         found: dict[str, list[Ref]] = {name: [] for name in self.variables}
-        for factor in self.factors:
-            for ref in factor.refs:
-                found[ref.variable.name].append(ref)
+        for atom in itertools.chain.from_iterable(self.atoms):
+            if isinstance(atom, Ref):
+                found[atom.variable.name].append(atom)
         return found
 
     @functools.cached_property
@@ -200,6 +207,8 @@ class Template:
     @functools.cached_property
     def nonlinear(self) -> frozenset[str]:
         """The real variables read by any factor that is not linear."""
+        if not any(variable.kind == "real" for variable in self.variables.values()):
+            return frozenset()
         variables = (ref.variable for f in self.factors if not f.linear for ref in f.refs)
         return frozenset(variable.name for variable in variables if variable.kind == "real")
 
@@ -241,13 +250,18 @@ class Template:
     @functools.cached_property
     def labelled(self) -> list[tuple[Factor, Coefficient]]:
         """The coefficients that have named axes."""
-        return [(f, c) for f in self.factors for c in f.coefficients if c.values.dims]
+        return [
+            (factor, atom)
+            for factor, atoms in zip(self.factors, self.atoms, strict=True)
+            for atom in atoms
+            if isinstance(atom, Coefficient) and atom.values.dims
+        ]
 
     @functools.cached_property
     def reach(self) -> dict[str, tuple[int, Ref]]:
         """For each indexed dimension: the least size that allows, and by which reference."""
         found: dict[str, tuple[int, Ref]] = {}
-        for ref in (ref for refs in self.refs.values() for ref in refs):
+        for ref in (x for refs in self.refs.values() for x in refs if x.variable.over):
             for dim, least in ref.reach.items():
                 if least > found.get(dim, (0,))[0]:
                     found[dim] = (least, ref)
@@ -300,7 +314,10 @@ class Template:
         """Return what `bind` makes of this template, keeping it for the next call with `key`."""
         with self._lock:
             found = self._bound.pop(key, self)
-            self._bound[key] = found = bind() if found is self else found
+            if found is self:
+                with memory.uncollected():
+                    found = bind()
+            self._bound[key] = found
             if len(self._bound) > KEPT_BINDINGS:
                 self._bound.popitem(last=False)
             return found

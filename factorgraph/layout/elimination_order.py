@@ -1,8 +1,9 @@
 """The search for an order in which to sum variables out.
 
-No one greedy rule is good on all graphs: weighted fill suits Bayesian networks, and a sweep suits
-grids. So several are tried, and then parts of the best order are redone with noise, for about as
-long as a few runs of that order would take. Effort is counted, not timed, so orders are repeatable.
+Simplicial variables, whose neighbours are all joined already, go first: that is never wrong. For
+the rest no one greedy rule is good on all graphs: weighted fill suits Bayesian networks, and a
+sweep suits grids. So several are tried, and then parts of the best order are redone with noise, for
+about as long as a few runs would take. Effort is counted, not timed, so orders are repeatable.
 """
 
 import heapq
@@ -28,6 +29,8 @@ ENTRIES_PER_EFFORT = 150
 MOST_EFFORT = 1_200_000
 #: How many rules are tried besides the first, before any noise.
 RULES = 3
+#: A variable with more neighbours than this is left to the search, even if it is simplicial.
+FEW_NEIGHBOURS = 16
 
 
 class EliminationOrder(NamedTuple):
@@ -68,6 +71,45 @@ def search(
     if sum(map(len, graph.values())) > 2 * HOPELESS.bit_length() * len(graph):
         hub = max(graph, key=lambda v: len(graph[v]))
         return EliminationOrder([], HOPELESS, frozenset(graph[hub]), False)
+    keep = set(keep)
+    first = _simplicial(graph, sizes, keep)
+    if graph.keys() <= keep:
+        return first
+    rest = _searched(graph, sizes, keep, hint)
+    largest = max(first.largest, rest.largest, key=lambda x: math.prod(sizes[v] for v in x))
+    work = first.work + rest.work
+    return EliminationOrder(first.variables + rest.variables, work, largest, rest.complete)
+
+
+def _simplicial(graph: Neighbours, sizes: Sequence[int], keep: set[int]) -> EliminationOrder:
+    """Take out of a graph, lowest first, every variable that is or becomes simplicial."""
+    heap, waiting = sorted(graph.keys() - keep), {*graph}
+    order, work, peak, largest = [], 0, 0, frozenset[int]()
+    while heap:
+        waiting.remove(v := heapq.heappop(heap))
+        around, entries = graph[v], sizes[v]
+        if (others := len(around) - 1) >= FEW_NEIGHBOURS:
+            continue
+        for u in around:
+            if others and len(around & graph[u]) < others:
+                break
+            entries *= sizes[u]
+        else:
+            order.append(v)
+            work += entries
+            if entries > peak:
+                peak, largest = entries, frozenset([v, *around])
+            for u in graph.pop(v):
+                graph[u].remove(v)
+                if u not in waiting:
+                    waiting.add(u)
+                    heapq.heappush(heap, u)
+    return EliminationOrder(order, work, largest)
+
+
+def _searched(
+    graph: Neighbours, sizes: Sequence[int], keep: set[int], hint: EliminationOrder | None
+) -> EliminationOrder:
     if len(graph) > 3 * PROBE:
         near = set(_breadth_first(graph, max(graph, key=lambda v: len(graph[v])))[:PROBE])
         probe = _Search({v: graph[v] & near for v in near}, sizes, keep).run(refine=False)
@@ -141,13 +183,16 @@ class _Trial:
         Its fill is the sum, over the pairs of its neighbours not yet joined, of their weights'
         product. It is kept up to date edge by edge, so that a hub costs no more than its edges.
         """
-        graph, keep, of = self.graph, self.search.keep, weight.__getitem__
-        degree = {v: sum(map(of, around)) for v, around in graph.items()}
-        fill = {
-            v: sum(of(u) * (degree[v] - of(u) - sum(map(of, around & graph[u]))) for u in around)
-            // 2
-            for v, around in graph.items()
-        }
+        graph, keep = self.graph, self.search.keep
+        total: Callable[[set[int]], int] = len
+        if weight is not self.search.ones:
+            total = lambda some: sum(map(weight.__getitem__, some))  # noqa: E731
+        degree, fill = {v: total(around) for v, around in graph.items()}, {}
+        for v, around in graph.items():
+            pairs = degree[v] ** 2
+            for u in around:
+                pairs -= weight[u] * (weight[u] + total(around & graph[u]))
+            fill[v] = pairs // 2
         self.search.effort += sum(map(len, graph.values()))
         scores = {v: score(v, fill[v]) for v in graph if v not in keep}
         heap = sorted((value, v) for v, value in scores.items())
@@ -162,19 +207,19 @@ class _Trial:
             for a in around if fill[v] else ():
                 for b in around - graph[a] - {a}:
                     common = graph[a] & graph[b]
-                    shared, product = sum(map(of, common)), of(a) * of(b)
+                    shared, product = total(common), weight[a] * weight[b]
                     for c in common:
                         fill[c] -= product
                     for x, y in ((a, b), (b, a)):
-                        fill[x] += of(y) * (degree[x] - shared)
-                        degree[x] += of(y)
+                        fill[x] += weight[y] * (degree[x] - shared)
+                        degree[x] += weight[y]
                         graph[x].add(y)
                     touched |= common
                     self.search.effort += 2
             for u in around:
                 graph[u].remove(v)
-                degree[u] -= of(v)
-                fill[u] -= of(v) * (degree[u] - degree[v] + of(u))
+                degree[u] -= weight[v]
+                fill[u] -= weight[v] * (degree[u] - degree[v] + weight[u])
             del graph[v], scores[v]
             self.search.effort += len(touched)
             for u in touched:
@@ -209,14 +254,16 @@ class _Trial:
 
 
 class _Search:
-    def __init__(self, graph: Neighbours, sizes: Sequence[int], keep: Collection[int]) -> None:
-        self.graph, self.sizes, self.keep, self.effort = graph, sizes, set(keep), 0
+    def __init__(self, graph: Neighbours, sizes: Sequence[int], keep: set[int]) -> None:
+        self.graph, self.sizes, self.keep, self.effort = graph, sizes, keep, 0
         self.rng, self.ones = random.Random(0), [1] * len(sizes)
+        self.weights = sizes if len({sizes[v] for v in graph}) > 1 else self.ones
 
     def run(self, refine: bool = True) -> EliminationOrder:
-        best = self._by_fill(_Trial(self, HOPELESS), self.sizes, 0.0).order
+        best = self._by_fill(_Trial(self, HOPELESS), self.weights, 0.0).order
+        one_trial = self.effort
         for attempt in itertools.count():
-            allowed = min(best.work // ENTRIES_PER_EFFORT, MOST_EFFORT)
+            allowed = min(best.work // ENTRIES_PER_EFFORT - one_trial, MOST_EFFORT)
             if attempt == 0:  # a sweep is cheap, and on a grid it wins by far
                 allowed = best.work // ENTRIES_PER_EFFORT
             if self.effort >= allowed or (best.complete and not refine):
@@ -232,7 +279,7 @@ class _Search:
         trial, rng = _Trial(self, min(best.work, HOPELESS)), self.rng
         if attempt == 0:
             return trial.sweep(rng).order
-        if attempt == 1:
+        if attempt == 1 and self.weights is not self.ones:
             return self._by_fill(trial, self.ones, 0.0).order
         if attempt == 2:
             return trial.greedy(self.ones, lambda v, fill: fill and trial.states(v)).order
@@ -240,7 +287,7 @@ class _Search:
             trial.follow(best.variables[: int(len(best.variables) * rng.random() ** 0.5)])
         if rng.random() < 0.15:
             return trial.sweep(rng).order
-        return self._by_fill(trial, rng.choice([self.sizes, self.ones]), rng.random()).order
+        return self._by_fill(trial, rng.choice([self.weights, self.ones]), rng.random()).order
 
     def _by_fill(self, trial: _Trial, weight: Sequence[int], noise: float) -> _Trial:
         graph, chance = trial.graph, self.rng.random

@@ -172,17 +172,15 @@ class Sends:
         )
 
     def _contract(self, each: Contraction, pass_name: str) -> Send:
-        tree = self.plan.tree
+        tree, (output, *inputs) = self.plan.tree, (self.tables[table] for table in each)
         out, a, b = (tree.scopes[table] for table in each)
-        label = f"{self.tables[each.a].name} * {self.tables[each.b].name}"
+        label = " * ".join(edge.name for edge in inputs)
         if gone := [v for v in dict.fromkeys(a + b) if v not in out]:
             label = f"{'maximise' if self.by_max else 'sum'} {label} over {self._names(gone)}"
-        origins = [self.plan.leaves.origin(table) for table in each[1:] if table < tree.one]
-        source = next((origin for origin in origins if not isinstance(origin, str)), None)
-        inputs = [self.tables[each.a], self.tables[each.b]]
+        leaves = (self.plan.leaves.instance(table) for table in each[1:] if table < tree.one)
+        output.view.instances += (factors := [*filter(None, leaves)])
+        source = next((group.origin(instance) for group, instance in factors), None)
         rule = self.plan.tables.rule(each, self.by_max)
-        leaves = [self.plan.leaves.instance(table) for table in each[1:] if table < tree.one]
-        (output := self.tables[each.out]).view.instances += filter(None, leaves)
         return Send(label, rule, inputs, output, source=source, pass_name=pass_name)
 
     def _spread(

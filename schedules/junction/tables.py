@@ -86,7 +86,7 @@ class TreeTables:
 
     def total(self, inward: np.ndarray) -> np.ndarray:
         """Return the log of the total weight, (batch,), given the inward messages."""
-        return inward[:, [self.starts[root] for root in self.tree.roots]].sum(1)
+        return inward[:, self.starts[self.tree.roots]].sum(1)
 
     def rows(self, tables: Sequence[np.ndarray], batch: int) -> np.ndarray:
         """Return tables, whose last axis is the batch, end to end as (batch, entries)."""
@@ -144,14 +144,14 @@ class TreeTables:
         tables = dict(enumerate(self.split(leaves)))
         tables[tree.one] = np.zeros(batch)
         with np.errstate(divide="ignore"):
-            for each in contractions:
-                tables[each.out] = self.rule(each, by_max)(tables[each.a], tables[each.b])
+            for out, a, b in contractions:
+                tables[out] = self.rule((out, a, b), by_max)(tables[a], tables[b])
         TreeTables._spent += time.perf_counter() - began
         return tables
 
     def split(self, leaves: np.ndarray) -> list[np.ndarray]:
         """Return each leaf with its own axes, and then the batch's."""
-        ends = itertools.pairwise(self.starts[: self.tree.one + 1])
+        ends = itertools.pairwise(self.starts[: self.tree.one + 1].tolist())
         return [leaves.T[i:j].reshape(*self.shape(t), -1) for t, (i, j) in enumerate(ends)]
 
     def _kernel(self, leaves: np.ndarray, by_max: bool | None) -> tuple[np.ndarray, np.ndarray]:

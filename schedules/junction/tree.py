@@ -6,9 +6,12 @@ of the third, contracted with the other's. No clique is ever stored, and nothing
 """
 
 import heapq
+import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+
+import numpy as np
 
 from factorgraph.layout.elimination_order import EliminationOrder
 
@@ -17,14 +20,8 @@ Scope = tuple[int, ...]
 PARTNERS = 6
 #: Tables of this many entries hand their memory on once they are no longer needed.
 WORTH_REUSING = 2048
-
-
-class Contraction(NamedTuple):
-    """``out = sum(a * b)``, by table number."""
-
-    out: int
-    a: int
-    b: int
+#: ``(out, a, b)`` for ``out = sum(a * b)``, by table number.
+Contraction = tuple[int, int, int]
 
 
 class Tree:
@@ -72,95 +69,102 @@ class Tree:
         #: For each inward table, the entries that the contraction which takes it visits.
         self._visits: dict[int, int] = {}
         self._collect()
-        self.work = sum(self._visits[each.a] for each in self.inward)
+        self.work = sum(self._visits[a] for _, a, _ in self.inward)
         self.widest = max(self._visits.values(), default=1)
         self._distribute(singles, joints)
 
     def below(self, table: int) -> list[int]:
         """Return the leaves that an inward table is made from, nearest first."""
-        made, found = {each.out: each for each in self.inward}, [table]
+        made, found = {each[0]: each for each in self.inward}, [table]
         for each in found:
             found += made[each][1:] if each in made else ()
         return [each for each in found if each < self.one]
 
-    def placed(self) -> tuple[list[int], int, int]:
+    def placed(self) -> tuple[np.ndarray, int, int]:
         """Return where each table starts in one array, and its length after each pass."""
-        entries, starts, end = self.entries, [], 0
-        for size in entries[: self.one + 1 + len(self.inward)]:
-            starts.append(end)
-            end += size
-        starts += [0] * (len(entries) - len(starts))
-        inward_end, answers = end, set(self.answers)
-        last = {table: each for each in self.outward for table in each[1:]}
+        entries, answers = self.entries, set(self.answers)
+        large = {table for table, size in enumerate(entries) if size >= WORTH_REUSING}
+        touching = [each for each in self.outward if not large.isdisjoint(each)] if large else []
+        last = {table: each for each in touching for table in each[1:]}
         spare: dict[int, list[int]] = {}
-        for each in self.outward:
-            if spare.get(size := entries[each.out]):
-                starts[each.out] = spare[size].pop()
-            else:
-                starts[each.out], end = end, end + size
+        #: For a table that takes over memory, the first that had it.
+        owner: dict[int, int] = {}
+        for each in touching:
+            if free := spare.get(entries[each[0]]):
+                owner[each[0]] = free.pop()
             for table in each[1:]:
-                if entries[table] >= WORTH_REUSING and last[table] is each and table not in answers:
-                    spare.setdefault(entries[table], []).append(starts[table])
-        return starts, inward_end, end
+                if table in large and last[table] is each and table not in answers:
+                    spare.setdefault(entries[table], []).append(owner.get(table, table))
+        own = np.array(entries)
+        own[list(owner)] = 0
+        ends = np.cumsum(own)
+        starts = ends - own
+        starts[list(owner)] = starts[list(owner.values())]
+        return starts, int(ends[self.one + len(self.inward)]), int(ends[-1])
 
     def _count(self, variables: Collection[int]) -> int:
         return math.prod(map(self.sizes.__getitem__, variables))
 
-    def _new(self, scope: Scope, entries: int) -> int:
-        self.scopes.append(scope)
-        self.entries.append(entries)
-        return len(self.scopes) - 1
-
     def _collect(self) -> None:
-        rank, scopes, entries = self.rank.__getitem__, self.scopes, self.entries
+        """Sum the variables out in order, each from the bucket of the tables that hold it."""
+        rank, scopes, entries, sizes = self.rank.__getitem__, self.scopes, self.entries, self.sizes
         buckets: list[list[tuple[int, int]]] = [[] for _ in self.rank]
-        holders = dict.fromkeys(self.rank, 0)
+        holders = dict(Counter(itertools.chain.from_iterable(scopes)))
         for table, scope in enumerate(scopes):
-            for v in scope:
-                holders[v] += 1
             if scope:
                 buckets[min(map(rank, scope))].append((entries[table], table))
         for bucket in buckets:
             heapq.heapify(bucket)
             while bucket:
-                a = heapq.heappop(bucket)[1]
+                visits, a = heapq.heappop(bucket)
                 b = self._partner(a, bucket) if bucket else self.one
-                mine = set(scopes[a])
-                for v in mine.intersection(scopes[b]):
-                    holders[v] -= 1
-                mine.update(scopes[b])
+                both = [*(mine := scopes[a])]
+                for v in scopes[b]:
+                    if v in mine:
+                        holders[v] -= 1
+                    else:
+                        both.append(v)
+                        visits *= sizes[v]
+                kept, size, out = [], 1, len(scopes)
+                for v in both:
+                    if holders[v] > 1:
+                        kept.append(v)
+                        size *= sizes[v]
                 # What is summed out soonest changes slowest, so inner loops run over plain rows.
-                kept = tuple(sorted([v for v in mine if holders[v] > 1], key=rank))
-                out = self._new(kept, self._count(kept))
-                self._visits[a] = self._visits[b] = self._count(mine)
-                self.inward.append(Contraction(out, a, b))
+                kept.sort(key=rank)
+                scopes.append(tuple(kept))
+                entries.append(size)
+                self._visits[a] = self._visits[b] = visits
+                self.inward.append((out, a, b))
                 if kept:
-                    heapq.heappush(buckets[rank(kept[0])], (entries[out], out))
+                    heapq.heappush(buckets[rank(kept[0])], (size, out))
                 else:
                     self.roots.append(out)
 
     def _partner(self, table: int, bucket: list[tuple[int, int]]) -> int:
         """Take from a bucket the table that makes the smallest product with another."""
-        mine = set(self.scopes[table])
-        if len(bucket) == 1 or mine.issubset(self.scopes[bucket[0][1]]):
+        if len(bucket) == 1 or (mine := {*self.scopes[table]}).issubset(self.scopes[bucket[0][1]]):
             return heapq.heappop(bucket)[1]
         few = [heapq.heappop(bucket) for _ in range(min(len(bucket), PARTNERS))]
-        best = min(few, key=lambda each: self._count(mine.union(self.scopes[each[1]])))
+        best = min(few, key=lambda x: x[0] * self._count(mine.difference(self.scopes[x[1]])))
         for each in few:
             if each is not best:
                 heapq.heappush(bucket, each)
         return best[1]
 
     def _distribute(self, singles: Collection[int], joints: Sequence[int]) -> None:
+        """Send messages outward, as far as the tables that the answers are read from."""
         scopes, entries, visits = self.scopes, self.entries, self._visits
         # A variable is read where that costs least. A leaf gets a message only for that purpose.
         costs = {t: entries[t] + (visits[t] if t < self.one else 0) for t in visits}
         home = {v: t for t in sorted(costs, key=costs.__getitem__)[::-1] for v in scopes[t]}
+        self.answers = [*range(len(scopes), len(scopes) + len(singles) + len(joints))]
+        scopes += [*((v,) for v in singles), *(scopes[t] for t in joints)]
+        entries += [*(self.sizes[v] for v in singles), *(entries[t] for t in joints)]
         asked: dict[int, list[int]] = {}
-        wanted = [(home[v], (v,)) for v in singles]
-        for table, scope in [*wanted, *((t, scopes[t]) for t in joints)]:
-            self.answers.append(self._new(scope, self._count(scope)))
-            asked.setdefault(table, []).append(self.answers[-1])
+        homes = [*map(home.__getitem__, singles), *joints]
+        for table, answer in zip(homes, self.answers, strict=True):
+            asked.setdefault(table, []).append(answer)
         needed = set(asked)
         for out, a, b in self.inward:
             if a in needed or b in needed:
@@ -169,7 +173,11 @@ class Tree:
         for out, a, b in reversed(self.inward):
             for table, other in ((a, b), (b, a)):
                 if table in needed:
-                    back[table] = message = self._new(scopes[table], entries[table])
-                    self.outward.append(Contraction(message, back[out], other))
-                    self.outward += [Contraction(x, table, message) for x in asked.get(table, ())]
-                    self.work += visits[table] + entries[table] * len(asked.get(table, ()))
+                    back[table] = message = len(scopes)
+                    scopes.append(scopes[table])
+                    entries.append(entries[table])
+                    self.outward.append((message, back[out], other))
+                    self.work += visits[table]
+                    for answer in asked.get(table, ()):
+                        self.outward.append((answer, table, message))
+                        self.work += entries[table]

@@ -167,6 +167,7 @@ class Blocks:
         at = self._at(block)
         beliefs = self.shared.beliefs.at({ENTRY: at(self.entries)})
         reads = [beliefs, at(self.entries), at(self.factors)]
+        shown = functools.partial(_shown, self.rule_group.rule, self.rule_group.layout.one)
         return [
             Send(
                 "damp, and add the change",
@@ -177,7 +178,7 @@ class Blocks:
                 bookkeeping=True,
             ),
             # Nothing reads this, so compiled code leaves it out.
-            Send("multiply into the beliefs", self.beliefs.view.gather, reads, self.beliefs),
+            Send("multiply into the beliefs", shown, reads, self.beliefs),
         ]
 
     def _at(self, block: Position | None) -> "functools.partial[Access]":
@@ -236,3 +237,11 @@ def _propose(
 def _absorb(proposed: Messages, held: Array, damping: Array) -> Tree:
     step = np.where(held == -np.inf, 0.0, (1.0 - damping) * (proposed.values - held))
     return proposed._replace(values=held + step), step, step
+
+
+def _shown(rule: Rule, padding: int, beliefs: Array, entries: Array, factors: Array) -> Messages:
+    """Return the beliefs at some entries. Reals that only pad are made proper, not flat."""
+    unit = np.zeros((rule.width, 1))
+    for port, part in zip(rule.ports, rule.parts(unit), strict=True):
+        port.form(part)[np.arange(port.size), np.arange(port.size), 0] = 1.0
+    return Messages(np.where(entries == padding, unit, beliefs), factors)

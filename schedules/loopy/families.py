@@ -157,14 +157,6 @@ class BlockFamily(Family):
 class BeliefsFamily(BlockFamily):
     """The beliefs about a block's variables, with one row for each."""
 
-    def gather(self, beliefs: Array, entries: Array, factors: Array) -> Messages:
-        """Return the beliefs at some entries. Reals that only pad are made proper, not flat."""
-        rule, padding = self.rule_group.rule, self.rule_group.layout.one
-        unit = np.zeros((rule.width, 1))
-        for port, part in zip(rule.ports, rule.parts(unit), strict=True):
-            port.form(part)[np.arange(port.size), np.arange(port.size), 0] = 1.0
-        return Messages(np.where(entries == padding, unit, beliefs), factors)
-
     def _rows(self, message: Messages) -> list[_Row]:
         layout, rows = self.rule_group.layout, {x.cluster: x for x in super()._rows(message)}
         return [

@@ -1,10 +1,8 @@
 """Compiling a program, loading the machine code, and calling it on a workspace."""
 
 import array
-import contextlib
 import ctypes
 import functools
-import gc
 import hashlib
 import marshal
 import math
@@ -12,12 +10,13 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from factorgraph import memory
 from factorgraph.engine.catalogue import Entry, Listing
 from factorgraph.engine.native import cache, codegen
 from factorgraph.engine.program import Loop, Program
@@ -36,18 +35,6 @@ PROMPT_SECONDS = 0.1
 
 _COMPILING = threading.Lock()
 _LOCKED = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Pause the garbage collector, which would spend longer on a compile's objects than we do."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
 
 
 class Code(NamedTuple):
@@ -85,7 +72,7 @@ class Kernel:
         return code and cls(code, entry.slots)
 
     @classmethod
-    @_uncollected()
+    @memory.uncollected()
     def of(cls, program: Program, listing: Listing) -> "Kernel":
         """Return a program's kernel, tracing and compiling only as far as need be."""
         if (entry := listing.read()) and (kernel := cls.listed(entry)):

@@ -22,13 +22,11 @@ class Flat:
     def __init__(self, template: Template, sizes: Mapping[str, int]) -> None:
         self.sites = Sites(template, sizes)
         alike: dict[Hashable, list[tuple[Member, list[Ref]]]] = {}
-        for factor in template.factors:
-            atoms = list(factor.atoms())
-            refs = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Ref)))
+        for factor, atoms in zip(template.factors, template.atoms, strict=True):
+            form, refs, coefficients = _taken_apart(factor, atoms)
             span = self.sites.span(refs, factor.dims, factor.entries)
-            if span.size:
-                member = Member(factor, span, [a for a in atoms if isinstance(a, Coefficient)])
-                alike.setdefault(_signature(factor, atoms), []).append((member, refs))
+            if 0 not in span.shape:
+                alike.setdefault(form, []).append((Member(factor, span, coefficients), refs))
         self.groups = [part for each in alike.values() for part in self._group(each).distinct()]
         self.names = FactorNames(self.groups)
 
@@ -62,28 +60,25 @@ class Flat:
         return Group(self.sites, members, sites, widths)
 
 
-def _signature(factor: Factor, atoms: list[Any]) -> Any:
-    """Return what must be equal for one factor's rules to serve another."""
-    seen: dict[Any, int] = {}
-    shapes = tuple(
-        (atom.values.shape, len(atom.selectors))
-        if isinstance(atom, Coefficient)
-        else (
-            seen.setdefault(atom, len(seen)),
-            atom.variable.kind,
-            atom.variable.size,
-            (atom.picks and _pickers(atom)) or None,
-        )
-        for atom in atoms
-    )
-    ports = tuple((name, _form(port)) for name, port in factor.ports.items())
-    own = tuple((k, _token(value)) for k, value in vars(factor).items() if k not in PLACEMENT)
-    return type(factor), shapes, ports, own
-
-
-def _pickers(ref: Ref) -> Hashable:
-    picked = [dim for dim, at in ref.picks.items() if isinstance(at, Ref)]
-    return tuple(ref.variable.over.index(dim) for dim in picked)
+def _taken_apart(factor: Factor, atoms: list[Any]) -> tuple[Hashable, list[Ref], list[Coefficient]]:
+    """Return what must be equal for a factor's rules to serve another, and its distinct atoms."""
+    refs, coefficients, form = dict[Ref, int](), [], list[Any]([type(factor), len(atoms)])
+    for atom in atoms:
+        if isinstance(atom, Coefficient):
+            coefficients.append(atom)
+            form += atom.values.shape, len(atom.selectors)
+            continue
+        variable = atom.variable
+        form += refs.setdefault(atom, len(refs)), variable.kind, variable.size
+        for dim, at in atom.picks.items():
+            if isinstance(at, Ref):
+                form.append(("picked", variable.over.index(dim)))
+    for name, port in factor.ports.items():
+        form += name, _form(port)
+    for name, value in vars(factor).items():
+        if name not in PLACEMENT:
+            form += name, _token(value)
+    return tuple(form), list(refs), coefficients
 
 
 def _form(port: Any) -> Hashable:

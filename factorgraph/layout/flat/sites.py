@@ -38,6 +38,9 @@ class Span(NamedTuple):
         return (first + np.arange(self.shape[axis])).reshape(-1, *[1] * (len(self.dims) - axis - 1))
 
 
+_ONCE = Span((), (), 0)
+
+
 class Sites:
     """A *site* is one member of a variable at one step; a *cell*, one of its states or components.
 
@@ -103,7 +106,7 @@ class Sites:
 
     def shape(self, variable: Variable) -> tuple[int, ...]:
         """Return the lengths of a variable's dimensions."""
-        return tuple(self.sizes[dim] for dim in variable.over)
+        return tuple(map(self.sizes.__getitem__, variable.over))
 
     def of(self, name: str) -> slice:
         """Return the sites of a variable."""
@@ -154,6 +157,8 @@ class Sites:
 
     def span(self, refs: Sequence[Ref], dims: Sequence[str], entries: Mapping[str, int]) -> Span:
         """Return where, along `dims`, all of some references exist."""
+        if not dims and TIME not in self.sizes:
+            return _ONCE
         fixed = [ref.step for ref in refs if ref.step is not None]
         if TIME in dims:
             start = max([0, *(ref.delay for ref in refs), *fixed])
@@ -167,22 +172,24 @@ class Sites:
 
         There is one such array, or one for each joint state of the variables that pick the member.
         """
-        found: list[Any] = [0]
-        for dim in ref.variable.over:
+        site: Any = self.first[ref.variable.name]
+        stride, choices = 1, [0]
+        for dim in reversed(ref.variable.over):
             at, n = ref.picks.get(dim), self.sizes[dim]
             if dim == TIME:
-                places = [span.along(dim) - ref.delay if ref.step is None else ref.step % n]
+                place = span.along(dim) - ref.delay if ref.step is None else ref.step % n
             elif at is None:
-                places = [span.along(dim)]
+                place = span.along(dim)
             elif isinstance(at, int):
-                places = [at % n]
+                place = at % n
             elif isinstance(at, Ref):
-                places = list(range(at.variable.size))
+                place = 0
+                choices = [k * stride + x for k in range(at.variable.size) for x in choices]
             else:
                 assert index_dim is not None
-                places = [np.asarray(at, int)[span.along(index_dim(at))] % n]
-            found = [site * n + place for site in found for place in places]
-        return [self.first[ref.variable.name] + site for site in found]
+                place = np.asarray(at, int)[span.along(index_dim(at))] % n
+            site, stride = site + place * stride, stride * n
+        return [site] if len(choices) == 1 else [site + x for x in choices]
 
     def states(self, problem: Problem) -> np.ndarray:
         """Return the observed state codes, (batch, sites); -1 where there is none."""

@@ -89,10 +89,9 @@ class Writer:
             return self._instance(cls, value._asdict())
         if callable(value):
             return {"own": self._own(value)}
-        raise FileError(
-            f"A {cls.__name__} cannot be saved, and {where} is or holds one. Use plain values and "
-            f"arrays, or give {cls.__name__} the methods to_saved and from_saved."
-        )
+        cure = "Use plain values and arrays, or give it the methods to_saved and from_saved"
+        cure = "Save what it has found instead" if catalogue.built_in(cls) else cure
+        raise FileError(f"A {cls.__name__} cannot be saved, and {where} is or holds one. {cure}.")
 
     def _array(self, array: np.ndarray, where: str) -> dict[str, Any]:
         if array.dtype.kind in "OUT":

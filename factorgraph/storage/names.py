@@ -8,6 +8,7 @@ a class moves or is renamed, only its place changes here.
 STORED = {
     "DiscreteBelief": "results.beliefs:DiscreteBelief",
     "GaussianBelief": "results.beliefs:GaussianBelief",
+    "VariableData": "data.series:Series",
     "Calendar": "indexes.calendars:Calendar",
     "Fixed": "indexes.calendars:Fixed",
     "Months": "indexes.calendars:Months",
@@ -80,6 +81,9 @@ STORED = {
     "Edited": "schedules.custom.edited:Edited",
     "Written": "schedules.custom.written:Written",
     "Comparison": "schedules.debugging.comparing:Comparison",
+    "Diagnosis": "schedules.debugging.diagnosis:Diagnosis",
+    "DiagnosisFinding": "schedules.debugging.diagnosis:Finding",
+    "Step": "schedules.debugging.steps:Step",
     "CostlyCollapse": "schedules.debugging.conditions:CostlyCollapse",
     "Improper": "schedules.debugging.conditions:Improper",
     "RisingFreeEnergy": "schedules.debugging.conditions:RisingFreeEnergy",

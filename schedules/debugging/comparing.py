@@ -37,12 +37,15 @@ class Comparison:
         Where that is; failing that, where the final beliefs first differ; or None if they agree.
     posteriors
         The two results.
+    first_gap
+        The gap between the `first` two messages.
     """
 
     gaps: "xr.Dataset"
     first: tuple[Step, Step] | None
     position: dict[str, int] | None
     posteriors: tuple[Any, Any]
+    first_gap: float | None = None
 
     @property
     def agree(self) -> bool:
@@ -54,8 +57,8 @@ class Comparison:
             return "The two schedules agree."
         lines = ["The two schedules have no message in common that differs."]
         if self.first is not None:
-            gap = self.first[0].sent.writes[0].distance(self.first[1].sent.writes[0])
-            lines = [f"The two schedules first part, by {gap:.3g}, at {self.first[0].title}."]
+            gap, title = self.first_gap, self.first[0].title
+            lines = [f"The two schedules first part, by {gap:.3g}, at {title}."]
         for name, gaps in list(self.gaps.items())[:20]:
             index = np.unravel_index(np.argmax(gaps.values), gaps.shape)
             where = "".join(f", {dim} {i}" for dim, i in zip(gaps.dims, index, strict=True))
@@ -97,9 +100,9 @@ def compare(
     if not apart:
         return Comparison(gaps, None, None, (mine, its))
     cursors = Cursor(bindings[0], problem, None), Cursor(bindings[1], problem, None)
-    first = _parting(*cursors, tolerance)
+    first, gap = _parting(*cursors, tolerance) or (None, None)
     position = first[0].position if first else min(apart, key=lambda at: at.get("time", 0))
-    return Comparison(gaps, first, position, (mine, its))
+    return Comparison(gaps, first, position, (mine, its), gap)
 
 
 def _gaps(one: Any, other: Any) -> "xr.DataArray | None":
@@ -113,13 +116,15 @@ def _gaps(one: Any, other: Any) -> "xr.DataArray | None":
     return labelled(gap, one.dims, one.axes)
 
 
-def _parting(one: Cursor, other: Cursor, tolerance: float) -> tuple[Step, Step] | None:
+def _parting(
+    one: Cursor, other: Cursor, tolerance: float
+) -> tuple[tuple[Step, Step], float] | None:
     """Follow the stored messages, which stand for the same thing whatever led up to them."""
     for _ in range(MOST_COMPARED):
         sent = one.send()
         if sent is None:
             break
         twin = None if sent.site.edge.local else editing.counterpart(other, sent, False)
-        if twin and (sent.writes[0].distance(twin.writes[0]) or 0.0) > tolerance:
-            return Step(sent, one), Step(twin, other)
+        if twin and (gap := sent.writes[0].distance(twin.writes[0]) or 0.0) > tolerance:
+            return (Step(sent, one), Step(twin, other)), gap
     return None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.engine.program import Edge
+from factorgraph.errors import ScheduleError
 from factorgraph.schedules.debugging.titles import Heading, Titles, is_bookkeeping
 from factorgraph.stepping.cursor import Cursor, Sent
 from factorgraph.stepping.messages import Message
@@ -17,10 +18,17 @@ if TYPE_CHECKING:
 
 #: An array of more numbers than this prints with its middle left out.
 MOST_PRINTED = 64
+#: What a file keeps of a step, besides its heading.
+_SAVED = (
+    *("edge", "rule", "position", "place", "number", "replaced", "bookkeeping"),
+    *("message", "inputs", "outputs", "before"),
+)
 
 
 class Step:
     """One message: its rule, its inputs and its result. Later steps do not change it.
+
+    One from a file has its names and messages, but no `source`, `function` or `links`.
 
     Attributes
     ----------
@@ -64,12 +72,12 @@ class Step:
         #: Whether `Run.replace` gave the message.
         self.replaced = any(edit.sent.address == sent.address for edit in cursor.edits)
 
-    @property
+    @functools.cached_property
     def bookkeeping(self) -> bool:
         """Whether the step only counts, copies, checks or computes an earlier message again."""
         return is_bookkeeping(self.sent, self._cursor.sites)
 
-    @property
+    @functools.cached_property
     def place(self) -> dict[str, int]:
         """The `position`, with any one loop over a whole batch as an index for each dimension."""
         return Titles.of(self._cursor).position(self.sent)
@@ -98,7 +106,7 @@ class Step:
             function = methods[0] if methods else function.func
         return function
 
-    @property
+    @functools.cached_property
     def before(self) -> "xr.Dataset | None":
         """For a collapse, the mixture that went into it."""
         message = self.sent.writes[0]
@@ -130,6 +138,24 @@ class Step:
 
         before, remark = self.before, "replaced" * self.replaced
         return plot_message(weighted(self.message, before), before, ax, remark=remark)
+
+    def to_saved(self) -> dict[str, Any]:
+        """Return what a person reads of the step, without its run."""
+        heading = self._heading._replace(links=())._asdict()
+        return {**{name: getattr(self, name) for name in _SAVED}, **heading}
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Step":
+        """Return the step that `to_saved` describes."""
+        step = object.__new__(cls)
+        vars(step).update({name: saved[name] for name in _SAVED})
+        step._heading = Heading._make(saved[name] for name in Heading._fields)
+        return step
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("sent", "source", "_cursor"):
+            raise ScheduleError("A step from a file has no run. Start the run again for this.")
+        raise AttributeError(f"A step has no {name!r}.")
 
     @functools.cached_property
     def _heading(self) -> Heading:

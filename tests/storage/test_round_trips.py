@@ -46,6 +46,27 @@ def test_a_loaded_object_goes_on_as_the_original(kind, again):
     assert_allclose(np.asarray(ask(again(original, [sag]))), np.asarray(ask(original)), rtol=1e-12)
 
 
+def test_a_plan_that_was_given_data_comes_back_with_them(again):
+    g = fg.Graph()
+    x, u, wind = g.real("x", over="time"), g.input("u", over="time"), g.input("wind", over="time")
+    g.add(nodes.Normal(x, x.prev + u.prev + wind.prev, cov=0.1), nodes.Cost(x), nodes.Cost(u))
+    policy = again(fg.plan(g, u, 2, {"x": 1.0}, data={"wind": [2.0, 0.0]}))
+    assert_allclose(policy.action, -1.5)
+
+
+def test_a_diagnosis_and_a_comparison_come_back_with_their_steps(again):
+    data = {"y": [0.0, 0.2, 40.0, 0.1]}
+    run = fg.start(walk(), data)
+    for found in (fg.compare(walk(), data, schedules.Filter()), run.diagnose()):
+        loaded = again(found)
+        assert repr(loaded) == repr(found)
+    assert loaded[0].position == {"time": 2}
+    assert repr(loaded[0].step) == repr(found[0].step)
+    xr.testing.assert_identical(loaded[0].step.message, found[0].step.message)
+    with pytest.raises(fg.ScheduleError, match="from a file"):
+        run.goto(loaded[0])
+
+
 def test_a_stream_resumes_bit_for_bit_on_either_side_of_its_compile(again):
     g = fg.Graph()
     x, y = g.real("x", 2, over="time"), g.real("y", 1, over="time")

@@ -14,7 +14,7 @@ from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.engine.interpreter import Frame, Interpreter
 from factorgraph.engine.program import Access, Edge, Loop, Program, Send, walk
-from factorgraph.engine.runner import MANY_SENDS
+from factorgraph.engine.runner import FEW_SENDS, MANY_SENDS
 from factorgraph.engine.tree import Tree
 from factorgraph.engine.workspace import Workspace
 from factorgraph.families import family_of
@@ -264,7 +264,9 @@ class Cursor(Interpreter):
             if goal[: len(prefix)] == prefix:
                 stop = min(stop, goal[len(prefix)])
             count = int(stop - now) - -(-margin // cost)
-            if count < 1 or (count * cost <= MANY_SENDS and not self.compiled):
+            # The kernel serves every later move through this loop, so the whole loop repays it.
+            repays = count * cost > FEW_SENDS and len(span) * cost > MANY_SENDS
+            if count < 1 or not (repays or self.compiled):
                 continue
             ends = sorted(int(turn(loop, now + k)) for k in (0, count - 1))
             with self._unlogged():

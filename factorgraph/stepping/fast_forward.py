@@ -112,6 +112,7 @@ class FastForward:
         own.spans = {loop: workspace.span(original) for loop, original in self._originals.items()}
         own.spans |= {loop: range(i, i + 1) for loop, i in zip(self.around, outer, strict=True)}
         own.spans[self.loop] = span
+        self.runner.hurry()
         self.runner.run(own, compiled)
         return Landing(int(extra[_REACHED][0]), bool(extra[_ENDED][0]), bool(extra[_MET][0]))
 

@@ -83,6 +83,9 @@ def test_a_long_run_leaps_and_comes_back():
         run.back(time=100_000).inputs["forward(x) @ time=99999"]["mean"], filtered.mean[99_999]
     )
     assert len(run._cursor._log) < 200
+    run.until(time=100_300)  # a short move through a long loop takes the same kernel
+    assert_allclose(run.back().message["mean"], filtered.mean[100_299])
+    assert len(run._cursor._log) < 200
 
 
 @pytest.mark.parametrize("prior", [True, False])

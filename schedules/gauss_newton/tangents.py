@@ -24,6 +24,8 @@ from factorgraph.schedules.junction.evidence import Evidence, Pattern
 LEAST_CURVATURE = 1e-6
 #: Up to this many evaluations of a factor take NumPy less time than a compile.
 FEW_EVALUATIONS = 200
+#: A search linearises each factor at least this often.
+FEWEST_POINTS = 3
 INSTANCE = "instance"
 Instances = slice | np.ndarray
 
@@ -171,6 +173,7 @@ class _TangentLoop:
         shared: Sequence[bool],
     ) -> None:
         self._evaluations, along = 0, (INSTANCE,)
+        self._least, self._effort = FEWEST_POINTS * of.group.count, of.group.factor.effort
         self._values = [Edge("value", Spec(x.shape[1:], kind(x.dtype)), along) for x in values]
         self._numbers = [
             Edge("coefficient", Spec(x.shape[1:]), () if one else along)
@@ -195,9 +198,13 @@ class _TangentLoop:
         given |= {e: x if e.dims else x[0] for e, x in zip(self._numbers, numbers, strict=True)}
         workspace = self._runner.workspace({INSTANCE: len(values[0])}, given)
         workspace.faults = faults
-        self._evaluations += len(values[0]) * self._runner.program.sends[0].source.effort
-        few = compiled is None and self._evaluations <= FEW_EVALUATIONS
-        self._runner.run(workspace, False if few else compiled)
+        self._evaluations += len(values[0])
+        if compiled is None:
+            if max(self._evaluations, self._least) * self._effort > FEW_EVALUATIONS:
+                self._runner.hurry()
+            else:
+                compiled = False
+        self._runner.run(workspace, compiled)
         rows: Rows = workspace[self._rows]
         return rows
 

@@ -69,9 +69,9 @@ def measure(name, folder, cold, clock, seed):
     if not job.grows:
         return [first, readable(warm), "", ""]
     larger = job.prepare(10 * job.size, seed)
-    memory = peak_memory(larger) / peak_memory(call) if job.in_process else None
-    growth = fastest(larger, clock) / warm
-    return [first, readable(warm), f"{growth:.1f}x", f"{memory:.1f}x" if memory else ""]
+    growth = fastest(larger, clock, least=2) / warm
+    memory = f"{peak_memory(larger) / peak_memory(call):.1f}x" if job.in_process else ""
+    return [first, readable(warm), f"{growth:.1f}x", memory]
 
 
 def main():

@@ -219,6 +219,8 @@ class Flags:
     mean_port: str | None = None
     #: The port that holds the covariance of the Gaussian noise that `forward` adds, if any.
     cov_port: str | None = None
+    #: Whether the components of that noise are independent, so that many cost linear time.
+    diagonal_noise: bool = False
     #: The port that holds the probability of each state of a discrete child, if any.
     probs_port: str | None = None
     #: Whether it is a constraint of plans: `tangent` gives `size` entries, which must lie between

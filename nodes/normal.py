@@ -13,6 +13,7 @@ from factorgraph.factor import Factor
 from factorgraph.learning import Cells, Residuals, Surrogate
 from factorgraph.messages.elimination import condition
 from factorgraph.messages.gaussian import OWN, Gaussian
+from factorgraph.messages.independent_readings import SURPLUS
 from factorgraph.variables import Ref
 
 #: How far from symmetric, or below zero, a correlation matrix may be. Single precision passes.
@@ -64,12 +65,16 @@ class Normal(Factor):
         require_square(self.ports["cov"].shape, n)
 
     def resolved(self, implied: dict[str, tuple[Any, ...]] | None = None) -> Self:
-        """Return the checked copy, with the rank of its noise noted."""
+        """Return the checked copy, with the rank and the form of its noise noted."""
         clone = super().resolved(implied)
         cov = clone.ports["cov"]
         full = max(cov.shape, default=1)
         rank = _rank(cov.values.array, cov.shape) if _fixed(cov) else full
         clone._sources = rank if rank < full else None
+        # Small matrices are not looked at, so that their graphs share kernels whatever the values.
+        large = full > SURPLUS and _fixed(cov) and len(cov.shape) == 2
+        diagonal = large and not (cov.values.array * (1 - np.eye(full))).any()
+        clone.diagonal_noise = len(cov.shape) < 2 or full == 1 or diagonal
         return clone
 
     def clean(self, port: str, values: np.ndarray) -> np.ndarray:

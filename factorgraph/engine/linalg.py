@@ -60,6 +60,13 @@ def pick(array: Array, index: Array, axis: int) -> Array:
     return (Traced(node_of(array)) if isinstance(index, Traced) else array)[(*places, index)]
 
 
+def unset(shape: tuple[int, ...]) -> Array:
+    """Return an array that nothing will read, for a branch of `cond` to give at no cost."""
+    if trace.RECORDER.get() is None:
+        return np.broadcast_to(0.0, shape)
+    return Traced(trace.record("unset", (), shape, float))
+
+
 def cholesky(matrix: Array, floor: Array = None, share: float = 0.0) -> Array:
     """Factor and solve at once: turn ``[S, B]`` into ``[U, inv(U.mT) @ B]``, with U upper.
 

@@ -12,6 +12,7 @@ posterior of z it gives that of the others, and it inverts no state covariance.
 One Cholesky factorisation of the joint covariance yields all of it. Where that would lose digits
 or meet a flat or singular direction, reflections of the roots yield the same matrices instead.
 Where exact readings use up all the new noise, as in an ARMA model, one reflection for each will do.
+Many readings with independent noise go first, in information form; see `independent_readings`.
 """
 
 import math
@@ -36,6 +37,7 @@ from factorgraph.messages.gaussian import (
     stack,
     total,
 )
+from factorgraph.messages.independent_readings import IndependentReadings, shared_sources
 from factorgraph.messages.reflection import Triangle, after_readings, flat_lengths, triangularise
 
 #: The covariance route serves while conditioning leaves every variance this share of what it was.
@@ -95,6 +97,7 @@ def condition(
     past: int = 0,
     rivals: int = 0,
     reading: Array = None,
+    independent: bool = False,
 ) -> Update:
     """Condition on ``residual = 0``.
 
@@ -116,8 +119,10 @@ def condition(
         exactly outweighs any that only gives it a density, in any units.
     reading
         The reading within `residual`, if it is at hand. What it fixes then keeps all its digits.
+    independent
+        Whether the readings' noises are expected to be independent. It only changes the speed.
     """
-    return conditioned(residual, kept, others, seen, later, past, rivals, reading)[0]
+    return conditioned(residual, kept, others, seen, later, past, rivals, reading, independent)[0]
 
 
 def conditioned(
@@ -129,8 +134,9 @@ def conditioned(
     past: int = 0,
     rivals: int = 0,
     reading: Array = None,
+    independent: bool = False,
 ) -> tuple[Update, Factors]:
-    """As `condition`, and return the matrices too."""
+    """As `condition`, and return the matrices too. They lack a whitener if `independent`."""
     kept, others = kept or stack([]), others or stack([])
     given = (residual, kept, others, seen, later, past)
 
@@ -138,15 +144,28 @@ def conditioned(
         found = _by_reflection(*given, few_sources)
         return found if rivals else found._replace(root=_without_vanished(found, kept))
 
-    if not rivals and _has_few_sources(residual, kept, others, seen):
-        regular, factors = np.False_, reflected(few_sources=True)
-    else:
+    def factored() -> tuple[Array, Factors]:
+        if not rivals and _has_few_sources(residual, kept, others, seen):
+            return np.False_, reflected(few_sources=True)
         regular, quick = _by_cholesky(*given)
-        factors = cond(regular, lambda: quick, reflected)
+        return regular, cond(regular, lambda: quick, reflected)
+
+    def whitened() -> tuple[Array, Array, Array]:
+        innovation = np.vecmat(miss, factors.whitener)
+        surprise = np.where(factors.random, innovation, 0.0)
+        return innovation, surprise, (surprise * surprise).sum(-1)
+
     miss = -residual.mean if seen is None else np.where(seen, -residual.mean, 0.0)
-    innovation = np.vecmat(miss, factors.whitener)
-    surprise = np.where(factors.random, innovation, 0.0)
-    log_likelihood = factors.log_scale - 0.5 * (surprise * surprise).sum(-1)
+    if shared := independent and shared_sources(residual, kept.roots | others.roots):
+        many = IndependentReadings(residual, shared, seen, WELL_CONDITIONED)
+        regular, quick = _by_information(many, *given)
+        factors = cond(regular, lambda: quick, lambda: factored()[1])
+        found = many.innovations(miss)
+        innovation, surprise, square = cond(regular, lambda: found, whitened)
+    else:
+        regular, factors = factored()
+        innovation, surprise, square = whitened()
+    log_likelihood = factors.log_scale - 0.5 * square
     mean = kept.mean + np.vecmat(innovation, factors.gain)
 
     def checked() -> tuple[Array, Array]:
@@ -268,6 +287,29 @@ def _by_cholesky(
         noise=noise,
         free=np.zeros((q, q)) if flats else None,
         past_root=past_root,
+    )
+
+
+def _by_information(
+    many: IndependentReadings,
+    residual: Gaussian,
+    kept: Gaussian,
+    others: Gaussian,
+    seen: Array,
+    later: Any,
+    past: int,
+) -> tuple[Array, Factors]:
+    """As `_by_cholesky`, with innovations that are the misses in units of their own noise."""
+    p, nothing = residual.size, replace(stack([]), flat=residual.flat)
+    vectors = many.narrowed(kept), many.narrowed(others)
+    regular, found = _by_cholesky(nothing, *vectors, None, later, past)
+    return regular & many.accurate, found._replace(
+        whitener=linalg.unset((p, p)),
+        random=np.ones(p, bool),
+        certain=np.zeros(p, bool),
+        log_scale=-many.half_log_det - HALF_LOG_TWO_PI * (p if seen is None else seen.sum(-1)),
+        gain=many.gain(kept),
+        pull=many.gain(others),
     )
 
 

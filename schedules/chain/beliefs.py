@@ -31,7 +31,7 @@ from factorgraph.schedules.chain.forward import ForwardWork
 from factorgraph.schedules.chain.lines import KeptLines
 from factorgraph.schedules.chain.work import part
 from factorgraph.schedules.collapse import Collapse
-from factorgraph.skeleton import shared
+from factorgraph.skeleton import Skeleton, shared
 from factorgraph.variables import TIME, Ref, Variable
 
 if TYPE_CHECKING:
@@ -39,6 +39,9 @@ if TYPE_CHECKING:
 
     from factorgraph.results.forecast import Window
     from factorgraph.stepping.cursor import Cursor
+
+#: From this many states on, the covariances take enough memory to be worth smoothing in place.
+LEAST_IN_PLACE = 8
 
 
 @dataclass(frozen=True)
@@ -112,11 +115,31 @@ class BeliefBinding(ChainBinding):
         steps = self.forward_passes(
             functools.partial(self._forward, answering=not smoother), smoother
         )
-        self.ending = Ending(self) if grounding.along == TIME and not drawing else None
+        timed, last = grounding.along == TIME and not drawing, self.phases[-1].after
+        alone = len(queries) == 1 and queries[0].reals == last.reals and not last.discretes
+        self._in_place = bool(smoother and timed and alone and last.size >= LEAST_IN_PLACE)
+        self._in_place &= not (grounding.batch or queries and queries[0].discretes)
+        self.ending = Ending(self, self._in_place) if timed else None
         steps += self.ending.steps if self.ending else []
         if smoother:
             steps += self.smoothing(smoother)
         self.assemble(steps, threaded=True)
+
+    def run(self, problem: Problem, compiled: bool | None = None) -> Workspace:
+        """Return the finished workspace. Where it can, each covariance takes the place of a root.
+
+        That halves the memory. A step's root is last read for the belief about that step.
+        """
+        workspace = self.load(problem)
+        if self._in_place:
+            (answer,) = self.answers.values()
+            beliefs = workspace.arrays[answer.edges[answer.queries[0]]]
+            roots = workspace.arrays[self.context.store.forward(self.phases[-1].after).edge][1]
+            beliefs[1] = roots if roots.shape == beliefs[1].shape else beliefs[1]
+        if isinstance(problem.template, Skeleton):
+            self.runner.serve(problem.template.graphs)
+        self.runner.run(workspace, compiled)
+        return workspace
 
     def result(self, problem: Problem, workspace: Workspace) -> "ChainPosterior":
         """Return the posterior."""

@@ -182,7 +182,8 @@ class _ShiftedWork(SliceWork):
 
 def _update(readings: Any, kept: Any, queried: Any, *rest: Any) -> tuple[Update, Factors]:
     readings = [(unshifted(vector), reading) for vector, reading in readings]
-    return rules.factored(readings, [*map(unshifted, kept)], [*map(unshifted, queried)], *rest)
+    vectors = [*map(unshifted, kept)], [*map(unshifted, queried)]
+    return rules.factored(readings, *vectors, *rest[:-1], independent=False)  # for the whitener
 
 
 def _along_tangent(

@@ -27,13 +27,17 @@ class LastMessage(NamedTuple):
 
 
 class Ending:
-    """Where a pass leaves its last forward message, and any `steps` that it takes to keep it."""
+    """Where a pass leaves its last forward message, and any `steps` that it takes to keep it.
 
-    def __init__(self, chain: ChainBinding) -> None:
+    `overwritten` says that the backward pass may reuse the room of the forward messages.
+    """
+
+    def __init__(self, chain: ChainBinding, overwritten: bool) -> None:
         self._chain, self._frontier = chain, chain.phases[-1].after
         message, batch = chain.context.store.forward(self._frontier), chain.grounding.batch
         self._edge, self.steps = message.edge, list[Step]()
-        if batch and not chain.shared and any(message.edge.like):  # the members use one room
+        in_turn = batch and not chain.shared  # the members use one room
+        if (in_turn or overwritten) and any(message.edge.like):
             self._edge = Edge(
                 f"last {self._edge.name}", self._edge.like, batch, view=self._edge.view
             )

@@ -135,9 +135,10 @@ def update(
     later: Moments | Rooted | None,
     past: int = 0,
     rivals: int = 0,
+    independent: bool = False,
 ) -> Update:
     """Condition a clique on its residuals."""
-    return factored(readings, kept, queried, later, past, rivals)[0]
+    return factored(readings, kept, queried, later, past, rivals, independent)[0]
 
 
 def factored(
@@ -147,6 +148,7 @@ def factored(
     later: Moments | Rooted | None,
     past: int,
     rivals: int,
+    independent: bool = False,
 ) -> tuple[Update, Factors]:
     """As `update`, and return its matrices too."""
     seen = values = None
@@ -157,7 +159,8 @@ def factored(
         parts = [np.zeros(x.size) if each.value is None else each.value for x, each in readings]
         values = linalg.join(parts, -1)
     residual = stack([vector for vector, _ in readings])
-    return conditioned(residual, stack(kept), stack(queried), seen, later, past, rivals, values)
+    vectors = residual, stack(kept), stack(queried)
+    return conditioned(*vectors, seen, later, past, rivals, values, independent)
 
 
 def log_table(factor: Factor, axes: Axes, members: int, ports: dict[str, Any]) -> Potential:

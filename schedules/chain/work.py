@@ -157,6 +157,7 @@ class SliceWork(Sender):
             later,
             past,
             len(modes),
+            clique.independent_readings,
         )
         name = f"update({', '.join(map(str, kept or clique.slots))})"
         view = UpdateFamily(self.labels, modes, kept, lambda: reading_names(self.labels, readings))

@@ -117,6 +117,9 @@ class Lowering:
         table = self.builder.table(STORED[node.kind], numbers)
         return Strided.over(Storage(table, node.kind, None, numbers), node.shape)
 
+    def _unset(self, node: TraceNode) -> Strided:
+        return self.machine.allocate(node.shape, node.kind, remembered=False)
+
     def _told(self, slot: int, offset: int) -> Value:
         """Return a pointer some numbers past an address in the kernel's table."""
         address = self._number(Strided(Storage(self.machine.slots, int, None), (), (), slot + 1))
@@ -267,7 +270,7 @@ class Lowering:
                     with self._rarely(bool(rare)):
                         self._emit(scope.nodes)
                     for result, out in pairs:
-                        if self._rooms.get(result) is not out:
+                        if self._rooms.get(result) is not out and result.op != "unset":
                             self.machine.copy(self.values[result], out)
         return outs
 

@@ -51,6 +51,16 @@ class SliceClique:
         return any(move.kind in ("constrain", "observe", "tilt") for move in self.moves)
 
     @property
+    def independent_readings(self) -> bool:
+        """Whether every factor that gives it a reading has independent noise in each component."""
+        observed = {slot for kind, slot in self.moves if kind == "observe"}
+        return all(
+            x.factor.diagonal_noise
+            for kind, x in self.moves
+            if kind == "constrain" or (kind == "define" and x.defines in observed)
+        )
+
+    @property
     def exact(self) -> bool:
         """Whether every rule that it applies is exact."""
         return all(

@@ -52,9 +52,7 @@ def shared(problem: P) -> P:
         if not problem.numbers.keys() <= blanks.keys():
             return problem
         numbers = numbers | {blanks[which]: array for which, array in problem.numbers.items()}
-    twin = object.__new__(type(problem))
-    vars(twin).update(vars(problem), template=skeleton, numbers=numbers)
-    return twin
+    return problem.replaced(template=skeleton, numbers=numbers)
 
 
 def _found(template: Template) -> Any:

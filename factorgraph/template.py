@@ -312,6 +312,9 @@ class Template:
 
     def bound(self, key: Hashable, bind: Callable[[], Bound]) -> Bound:
         """Return what `bind` makes of this template, keeping it for the next call with `key`."""
+        found = self._bound.get(key, self)
+        if found is not self and len(self._bound) < KEPT_BINDINGS // 2:  # none is about to go
+            return found
         with self._lock:
             found = self._bound.pop(key, self)
             if found is self:

@@ -232,10 +232,15 @@ def _real_start(group: dict[Variable, Factor]) -> list[Factor]:
     if past:
         B = _blocks([{(u, -k): M for (u, k), M in row.items() if k} for row in rows], early, past)
         F, W, offsets = _transition(group, equations, past)
-        cov = applied(settled.mapped_covariance, B, applied(settled.stationary_covariance, F, W))
-        noise = [{key: square_matrix(Q, key[0].size)} for key, Q in zip(early, covs, strict=True)]
-        if not all(map(is_zero, covs)):
-            cov = applied(np.add, cov, _blocks(noise, early, early))
+        if len(group) == len(past) == 1:  # the first step is a z itself
+            cov = applied(settled.semidefinite_covariance, F, W)
+        else:
+            P = applied(settled.stationary_covariance, F, W)
+            cov = applied(settled.mapped_covariance, B, P)
+            if not all(map(is_zero, covs)):
+                pairs = zip(early, covs, strict=True)
+                noise = [{key: square_matrix(Q, key[0].size)} for key, Q in pairs]
+                cov = applied(np.add, cov, _blocks(noise, early, early))
         rows = [{key: M for key, M in row.items() if (key[1] or 0) >= 0} for row in rows]
         for key, c in offsets.items():
             mean = product(B, applied(settled.stationary_mean, F, c))
@@ -286,10 +291,10 @@ def _transition(
     columns = dict.fromkeys(key for row in rows for key in row)
     for v in (v for v in group if (v, 0) in columns):
         H, Q = _blocks(rows, past, [(v, 0)]), group[v].ports["cov"]
-        scaled = product(H, Q) if len(Q.shape) == 2 else applied(np.multiply, H, Q)
-        include(total, ONE, product(scaled, H.T))
+        include(total, ONE, product(product(H, square_matrix(Q, v.size)), H.T))
     offsets = {key: _blocks(rows, past, [key]) for key in columns if key[1] is None}
-    return _blocks(rows, past, past), total.get(ONE, _blocks([{}] * len(past), past, past)), offsets
+    W = total[ONE] if total else np.zeros((sum(map(_size, past)),) * 2)
+    return _blocks(rows, past, past), W, offsets
 
 
 def _regressed(
@@ -328,9 +333,8 @@ def _spans(keys: Sequence[Any]) -> list[slice]:
 
 def _blocks(rows: Sequence[Row], down: Sequence[Any], across: Sequence[Any]) -> Any:
     """Return some rows as one matrix, with zeros for the columns that each lacks."""
-    zeros = functools.cache(lambda m, n: np.zeros((m, n)))
     blocks = [
-        [row.get(key, zeros(_size(own), _size(key))) for key in across]
+        [row[key] if key in row else np.zeros((_size(own), _size(key))) for key in across]
         for row, own in zip(rows, down, strict=True)
     ]
     return blocks[0][0] if len(down) == len(across) == 1 else np.block(blocks)

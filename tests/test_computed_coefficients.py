@@ -80,14 +80,14 @@ def exponential(a, v, M):
 def test_a_gradient_is_pulled_back_to_the_parameters(formula):
     g = fg.Graph()
     g.add(Table([g.discrete("r", 2), g.discrete("s", 2)], np.exp(fg.array(formula(*parameters())))))
-    tape, (which,) = ParameterTape.of(g.template), g.factors[0].coefficients
-    at, weights = tape.positions(which), np.array([[1.0, -2.0], [0.5, 3.0]])
+    tape, (which,) = ParameterTape.of(g.template), g.template.factors[0].coefficients
+    at, weights = tape.coefficients[which], np.array([[1.0, -2.0], [0.5, 3.0]])
     theta = tape.vector({name: OTHER[name] for name in g.parameters})
 
     def total(theta):
-        return (weights * np.where(at < 0, which.values.array, tape.forward(theta)[at])).sum()
+        return (weights * tape.forward(theta)[at]).sum()
 
-    seeds = np.bincount(at[at >= 0], weights[at >= 0], tape.size)
+    seeds = np.bincount(at.ravel(), weights.ravel(), tape.size)
     wanted = [(total(theta + h) - total(theta - h)) / 2e-6 for h in 1e-6 * np.eye(len(theta))]
     np.testing.assert_allclose(tape.backward(tape.forward(theta), seeds), wanted, atol=1e-6)
 

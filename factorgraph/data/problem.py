@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -186,6 +186,12 @@ class Problem:
         """Return the problem with other data for some variables, led by the dimensions `batch`."""
         forms = {name: Observed(batch, _gaps(array, len(batch))) for name, array in values.items()}
         return replace(self, values={**self.values, **values}, observed={**self.observed, **forms})
+
+    def replaced(self, **fields: Any) -> Self:
+        """Return a copy with other fields, at a fraction of the cost of `dataclasses.replace`."""
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), **fields)
+        return clone
 
     def uncertain(self, names: Iterable[str]) -> "Problem":
         """Return the problem with complete data treated as if they had gaps, so as variables."""

@@ -7,6 +7,7 @@ holds only until a module is patched or a source file is edited.
 import contextlib
 import functools
 import hashlib
+import operator
 import sys
 import threading
 import time
@@ -76,8 +77,14 @@ class _Toolkit:
         self.modules: dict[str, _Module] = {}
         self.changes = self.imported = 0
         self.started = time.time()
+        #: Live views of what all their names stand for, and that in one list as it last was.
+        self._views: list[Any] = []
+        self._held: list[Any] = []
 
     def look(self) -> None:
+        with contextlib.suppress(Exception):  # as in `_Module.unchanged`
+            if self.imported == len(sys.modules) and self._values() == self._held:
+                return
         for name, old in self.modules.items():
             if not old.unchanged():
                 new = self.modules[name] = _Module(old.module)
@@ -89,6 +96,11 @@ class _Toolkit:
                 ours = name.startswith(TOOLKIT + ".") and name not in self.modules
                 if ours and "__getattr__" not in vars(module):
                     self.modules[name] = _Module(module)
+        self._views = [names.values() for each in self.modules.values() for names in each.live]
+        self._held = [x for each in self.modules.values() for y in each.held for x in y.values()]
+
+    def _values(self) -> list[Any]:
+        return functools.reduce(operator.iadd, self._views, [])
 
 
 _TOOLKIT = _Toolkit()

@@ -87,8 +87,10 @@ class Coefficient(Known):
         """The parameters that the array is made of."""
         found: tuple[Parameter, ...] = ()
         for part in self.parts:
-            if isinstance(part, Parameter | Formula):
-                found += (part,) if isinstance(part, Parameter) else part.parameters
+            if isinstance(part, Formula):
+                found += part.parameters
+            elif isinstance(part, Parameter):
+                found += (part,)
         return found
 
     @property

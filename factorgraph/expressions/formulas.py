@@ -16,8 +16,6 @@ from factorgraph.expressions.stationarity import invertible, mirrored
 from factorgraph.expressions.tape import Current, Tape, unchanged
 from factorgraph.indexes.matching import Along, Labelled, MismatchError
 
-#: The position of an entry that no parameter moves.
-CONSTANT = -1
 #: The most operations that may be nested in one formula.
 DEEPEST = 100
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
@@ -77,7 +75,7 @@ class Formula:
         stale = values or self.functions
         vector = Tape.forward(tape, tape.vector(values), current) if stale else tape.values
         found = np.asarray(vector[places.array])
-        if not np.isfinite(found).all():
+        if not _finite(found):
             raise GraphError(f"{self} is not finite{tape.described(vector)}.")
         return replace(places, array=found)
 
@@ -177,6 +175,8 @@ class ParameterTape(Tape):
     ----------
     places
         Where each parameter lies, by name.
+    coefficients
+        For a template's tape, where the `values` of each coefficient with parameters lie.
     """
 
     def __init__(self, parameters: Iterable[Any], current: Current = unchanged) -> None:
@@ -188,7 +188,7 @@ class ParameterTape(Tape):
             start += each.array.size
         labelled = {name: replace(each, array=self.places[name]) for name, each in own.items()}
         self.writer = FormulaWriter(self, labelled, {})
-        self._positions: dict[Any, np.ndarray] = {}
+        self.coefficients: dict[Any, np.ndarray] = {}
         self._computed = np.zeros(0, int)
 
     @classmethod
@@ -203,8 +203,8 @@ class ParameterTape(Tape):
                 at = parts[0].array
             else:
                 at = which.like(which.joined(parts)).read(which.values.dims).array.astype(int)
-            tape._positions[which] = np.where(tape.fixed[at], CONSTANT, at)
-        every = np.concatenate([tape._computed, *(at.ravel() for at in tape._positions.values())])
+            tape.coefficients[which] = at
+        every = np.concatenate([tape._computed, *(at.ravel() for at in tape.coefficients.values())])
         tape._computed = every[every > tape.free]
         return tape
 
@@ -216,12 +216,6 @@ class ParameterTape(Tape):
             found[at] = True
         return found[: self.free]
 
-    def positions(self, which: Any) -> np.ndarray:
-        """Return the place of each of a coefficient's `values`, or `CONSTANT`."""
-        if which in self._positions:
-            return self._positions[which]
-        return np.broadcast_to(CONSTANT, which.values.array.shape)
-
     def vector(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return the free numbers, given other arrays for some parameters."""
         free = self.values[: self.free].copy()
@@ -232,7 +226,7 @@ class ParameterTape(Tape):
     def forward(self, free: np.ndarray, current: Current | None = None) -> np.ndarray:
         """Return the whole vector, or raise `GraphError` if some coefficient is undefined."""
         vector = super().forward(free, current)
-        if self.steps and not np.isfinite(vector[self._computed]).all():
+        if self.steps and not _finite(vector.take(self._computed, -1)):
             raise GraphError(f"A computed coefficient is not finite{self.described(vector)}.")
         return vector
 
@@ -242,15 +236,21 @@ class ParameterTape(Tape):
         The likelihood is alike on both sides of that border. A search that is reflected there
         keeps its progress along it, where one that backs off would stall.
         """
-        for at in (step.arguments[0] for step in self.steps if step.function is invertible):
-            try:
-                invertible(free[at] if at.ndim == 1 and at.max() < self.free else np.zeros(1))
-            except GraphError:
-                free = free.copy()
-                free[at] = mirrored(free[at]) if np.isfinite(free[at]).all() else free[at]
+        for step in self.steps:
+            at = step.arguments[0]
+            if step.function is invertible and at.ndim == 1 and at.max() < self.free:
+                try:
+                    invertible(free[at])
+                except GraphError:
+                    free = free.copy()
+                    free[at] = mirrored(free[at]) if _finite(free[at]) else free[at]
         return free
 
     def described(self, vector: np.ndarray) -> str:
         """Return the values of the small parameters, to end a sentence with."""
         small = [(name, at) for name, at in self.places.items() if at.size <= 4][:6]
-        return " at " * bool(small) + ", ".join(f"{name} = {vector[at]}" for name, at in small)
+        return " at " * bool(small) + ", ".join(f"{name} = {vector[..., at]}" for name, at in small)
+
+
+def _finite(array: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(array)) == array.size

@@ -7,6 +7,7 @@ import numpy as np
 from factorgraph.expressions.arithmetic import applied
 from factorgraph.expressions.arrays import Coefficient
 from factorgraph.expressions.base import Term
+from factorgraph.expressions.stationarity import mapped_covariance, semidefinite_covariance
 
 
 def term_matrix(term: Term, size: int) -> Any:
@@ -32,10 +33,16 @@ def is_zero(which: Any) -> bool:
     return fixed and not which.values.array.any()
 
 
+def is_semidefinite(which: Any) -> bool:
+    """Tell whether a coefficient is computed as a root times its transpose, so needs no check."""
+    function = getattr(getattr(which, "source", None), "function", None)
+    return function is mapped_covariance or function is semidefinite_covariance
+
+
 def square_matrix(cov: Any, n: int) -> Any:
     """Return a scalar, a diagonal or a matrix as an n by n matrix."""
     if not cov.shape:
-        return np.diag(np.broadcast_to(cov, n))
+        return cov.reshape(1, 1) if n == 1 else np.diag(np.broadcast_to(cov, n))
     return cov if len(cov.shape) == 2 else np.diag(cov)
 
 

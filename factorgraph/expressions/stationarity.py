@@ -13,9 +13,11 @@ from factorgraph.engine import linalg
 from factorgraph.errors import GraphError
 
 #: How often the horizon is doubled before dynamics count as unstable: a root of 1 - 1e-12 passes.
-DOUBLINGS = 46
+DOUBLINGS = 48
 #: A power of the transition matrix has died away once its squares sum to less than this.
 NOTHING = 1e-24
+#: Up to this many states, a step's whole effect on a covariance is a small matrix.
+FEW_STATES = 4
 
 
 def pulled_by(pull: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -44,13 +46,32 @@ def _pull_covariance(weights: Any, P: Any, A: Any, W: Any) -> tuple[Any, Any]:
 @pulled_by(_pull_covariance)
 def stationary_covariance(A: np.ndarray, W: np.ndarray) -> np.ndarray:
     """Solve ``P = A P A' + W``, by summing twice as many steps of noise at each round."""
-    P, power = W, A
     times: Any = np.ndarray.dot if A.ndim == W.ndim == 2 else np.matmul  # half the overhead
+    if A.shape[-1] <= FEW_STATES:
+        return _by_entries(A, W, times)
+    P, power = W, A
     for _ in range(DOUBLINGS):
         P = P + times(times(power, P), power.mT)
         power = times(power, power)
         if (size := np.vdot(power, power)) < NOTHING:
             return P
+        if not size < np.inf:
+            break
+    raise _unstable(A)
+
+
+def _by_entries(A: np.ndarray, W: np.ndarray, times: Callable[..., np.ndarray]) -> np.ndarray:
+    """The same sum at one product a round, since a step is linear in P's entries and a one."""
+    lead, m = A.shape[:-2], A.shape[-1] ** 2
+    step = np.zeros((*lead, m + 1, m + 1))
+    step[..., :m, :m] = (A[..., :, None, :, None] * A[..., None, :, None, :]).reshape(*lead, m, m)
+    step[..., :m, m], step[..., m, m] = W.reshape(*lead, m), 1.0
+    for _ in range(DOUBLINGS // 4):
+        for _ in range(4):
+            step = times(step, step)
+        power = step[..., :m, :m].ravel()
+        if (size := power.dot(power)) < NOTHING**2:
+            return step[..., :m, m].reshape(A.shape)
         if not size < np.inf:
             break
     raise _unstable(A)
@@ -70,16 +91,28 @@ def stationary_mean(A: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         raise _unstable(A) from None
 
 
-@pulled_by(lambda weights, _, B, P: ((weights + weights.mT) @ B @ P, B.mT @ weights @ B))
-def mapped_covariance(B: np.ndarray, P: np.ndarray) -> np.ndarray:
-    """``B P B'``, through a root of P, so that it is semidefinite even where its terms cancel."""
+def _root(P: np.ndarray) -> np.ndarray:
+    """Return L with ``L L' = P``, taking any negative variance for round-off."""
     try:
-        root = B @ np.linalg.cholesky(P)
+        return np.linalg.cholesky(P)
     except np.linalg.LinAlgError:
         sd = np.sqrt(abs(P.diagonal(0, -2, -1)))[..., None]
         unit = sd + (sd == 0)
         variances, axes = np.linalg.eigh(P / unit / unit.mT)
-        root = B @ (sd * axes * np.sqrt(np.maximum(variances, 0.0))[..., None, :])
+        return sd * axes * np.sqrt(np.maximum(variances, 0.0))[..., None, :]
+
+
+@pulled_by(_pull_covariance)
+def semidefinite_covariance(A: np.ndarray, W: np.ndarray) -> np.ndarray:
+    """`stationary_covariance`, through a root, so that it is semidefinite where terms cancel."""
+    root = _root(stationary_covariance(A, W))
+    return root @ root.mT
+
+
+@pulled_by(lambda weights, _, B, P: ((weights + weights.mT) @ B @ P, B.mT @ weights @ B))
+def mapped_covariance(B: np.ndarray, P: np.ndarray) -> np.ndarray:
+    """``B P B'``, through a root of P, so that it is semidefinite where terms cancel."""
+    root = B @ _root(P)
     return root @ root.mT
 
 
@@ -168,6 +201,7 @@ def mirrored(ma: np.ndarray) -> np.ndarray:
 #: By their names in a saved file.
 STEPS = {
     stationary_covariance: "stationary covariance",
+    semidefinite_covariance: "semidefinite covariance",
     stationary_mean: "stationary mean",
     mapped_covariance: "mapped covariance",
     regressions: "regressions",

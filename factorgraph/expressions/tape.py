@@ -103,12 +103,14 @@ class TapeStep(NamedTuple):
     """``vector[out] = function(*(vector[at] for at in arguments))``.
 
     The function takes leading axes. It is a `Casewise`, a ufunc, `where`, or has its own ``pull``.
+    `moving` tells which of the arguments are not constant.
     """
 
     function: Any
     arguments: tuple[np.ndarray, ...]
     out: slice
     shape: tuple[int, ...]
+    moving: tuple[bool, ...]
 
 
 class Tape:
@@ -152,30 +154,33 @@ class Tape:
         self.fixed = np.concatenate([self.fixed, np.full(array.size, fixed)])
         return places
 
+    @np.errstate(all="ignore")
     def step(self, function: Any, *arguments: np.ndarray) -> np.ndarray:
         """Append a function of the arrays at some places, and return the places of its result."""
-        with np.errstate(all="ignore"):
-            found = np.asarray(self._call(function, [self.values[at] for at in arguments]), float)
-        if not isinstance(function, Casewise) and all(self.fixed[at].all() for at in arguments):
+        found = np.asarray(self._call(function, [self.values[at] for at in arguments]), float)
+        moving = tuple(np.count_nonzero(self.fixed[at]) < at.size for at in arguments)
+        if not (any(moving) or isinstance(function, Casewise)):
             return self.constant(found)
         out = slice(self.size, self.size + found.size)
-        self.steps.append(TapeStep(function, arguments, out, found.shape))
+        self.steps.append(TapeStep(function, arguments, out, found.shape, moving))
         return self.constant(found, fixed=False)
 
+    @np.errstate(all="ignore")
     def forward(self, free: np.ndarray, current: Current | None = None) -> np.ndarray:
-        """Return the whole vector at other free numbers."""
-        vector = self.values.copy()
-        vector[: self.free] = free
-        with np.errstate(all="ignore"):
-            for function, arguments, out, _ in self.steps:
-                found = self._call(function, [vector[at] for at in arguments], current)
-                vector[out] = found.ravel()
+        """Return the whole vector at other free numbers, or one for each row of them."""
+        lead = free.shape[:-1]
+        vector = np.empty(lead + self.values.shape)
+        vector[...] = self.values
+        vector[..., : self.free] = free
+        for function, arguments, out, _, _ in self.steps:
+            found = self._call(function, [vector.take(at, -1) for at in arguments], current)
+            vector[..., out] = found.reshape(*lead, -1)
         return vector
 
     def spread(self, free: Array, current: Current, owner: Any) -> Array:
-        """As `forward`, for free numbers (..., free) with leading axes. It can be traced."""
+        """As `forward`, without writing in place, so that it can be traced."""
         vector = free
-        for function, arguments, out, shape in self.steps:
+        for function, arguments, out, shape, _ in self.steps:
             vector = linalg.join([vector, self.values[vector.shape[-1] : out.start]], -1)
             options = {"current": current, "owner": owner} if isinstance(function, Casewise) else {}
             found = 1.0 * function(*(vector[..., at] for at in arguments), **options)
@@ -183,19 +188,20 @@ class Tape:
             vector = linalg.join([vector, np.reshape(found, (*lead, math.prod(shape)))], -1)
         return linalg.join([vector, self.values[vector.shape[-1] :]], -1)
 
+    @np.errstate(all="ignore")
     def backward(self, vector: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """Return the gradient by the free numbers, given one by each entry of the whole vector."""
         total = np.array(gradient, float)
-        with np.errstate(all="ignore"):
-            for function, arguments, out, shape in reversed(self.steps):
-                weights = total[out].reshape(shape)
-                if not np.count_nonzero(weights):
-                    continue
-                arrays = [vector[at] for at in arguments]
-                parts = self._pull(function, weights, vector[out].reshape(shape), arrays)
-                for at, part in zip(arguments, parts, strict=True):
-                    if part is not None:
-                        np.add.at(total, _spread(at, np.shape(part)), part)
+        for step in reversed(self.steps):
+            weights = total[step.out].reshape(step.shape)
+            if np.count_nonzero(weights):
+                parts = self._pull(step, weights, vector)
+                for at, part, moving in zip(step.arguments, parts, step.moving, strict=True):
+                    if moving and part is not None:
+                        shape = np.shape(part)
+                        np.add.at(
+                            total, at if at.shape == shape else np.broadcast_to(at, shape), part
+                        )
         return total[: self.free]
 
     def _call(self, function: Any, arrays: list[Array], current: Current | None = None) -> Array:
@@ -204,23 +210,22 @@ class Tape:
         with Session.current():
             return function(*arrays, current=current or self.current)
 
-    def _pull(self, function: Any, weights: Array, value: Array, arrays: list[Array]) -> Any:
-        if isinstance(function, Casewise):
-            return function.pull(weights, *arrays, current=self.current)
+    def _pull(self, step: TapeStep, weights: np.ndarray, vector: np.ndarray) -> Sequence[Array]:
+        """Return the gradient by each argument of a step. That by a constant may be None."""
+        function, arrays = step.function, [vector[at] for at in step.arguments]
         if function is np.matmul:
             return weights @ arrays[1].mT, arrays[0].mT @ weights
+        if isinstance(function, Casewise):
+            return function.pull(weights, *arrays, current=self.current)
+        value = vector[step.out].reshape(step.shape)
         if hasattr(function, "pull"):
             return function.pull(weights, value, *arrays)
-        return _elementwise_pull(function)(weights, value, arrays)
+        return _elementwise_pull(function)(weights, value, arrays, step.moving)
 
 
 def where(test: Array, one: Array, other: Array) -> Array:
     """``np.where``, for a test that is held as a number."""
     return np.where(test != 0, one, other)
-
-
-def _spread(at: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return at if at.shape == shape else np.broadcast_to(at, shape)
 
 
 @functools.cache
@@ -232,10 +237,11 @@ def _elementwise_pull(function: Any) -> Callable[..., Any]:
     name = "float_power" if function is np.power else function.__name__
     if name not in SLOPES or getattr(np, function.__name__, None) is not function:
         pulled = derivatives.vjp(lambda arrays: 1.0 * function(*arrays))
-        return lambda weights, _, arrays: pulled(arrays, weights)[1]
+        return lambda weights, _, arrays, moving: pulled(arrays, weights)[1]
 
-    def pull(weights: Array, value: Array, arrays: list[Array]) -> list[Array]:
-        parts = [slope and weights * slope(value, *arrays) for slope in SLOPES[name]]
+    def pull(weights: Array, value: Array, arrays: list[Array], moving: Sequence[bool]) -> Any:
+        slopes = zip(SLOPES[name], moving, strict=True)
+        parts = (weights * slope(value, *arrays) if slope and it else None for slope, it in slopes)
         return [x if x is None else np.where(np.isfinite(x), x, 0.0) for x in parts]
 
     return pull

@@ -61,12 +61,14 @@ class Grid:
 
     def spread(self, which: Coefficient, array: np.ndarray) -> np.ndarray:
         """Return an array that is laid out as a coefficient's, as (cells, `which.shape`)."""
+        if not self.shape:
+            return array
         index = [self._indices[dim] for dim in which.values.dims]
         index += [self.states(ref) for ref in which.selectors]
         return array[tuple(index)] if index else array.reshape((1,) * len(self.shape) + array.shape)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cells:
     """A factor's arrays in each cell. The cells' axes lead, with length one where nothing varies.
 

@@ -55,7 +55,9 @@ class Design:
     ) -> None:
         self._cells = cells
         sizes = [ref.variable.size for ref in cells.grid.regressors.values()]
-        self._starts = dict(zip(cells.grid.regressors, np.cumsum([0, *sizes]), strict=False))
+        self._starts = dict(
+            zip(cells.grid.regressors, itertools.accumulate([0, *sizes]), strict=False)
+        )
         self._basis = np.eye(sum(sizes) + 1)
         self.matrix = np.zeros((size, len(self._basis)))
         self.linear = True
@@ -99,15 +101,10 @@ class Design:
         if not self._places:
             return []
         after, entries, before = self._blocks
-        term = Quadratic(
-            entries,
-            after.mT @ gradient @ before.mT,
-            after.mT @ left @ after,
-            before @ right @ before.mT,
-            float(self._cells.count.sum()),
-            bound and self.linear,
-        )
-        return [term]
+        gradient, bound = after.mT @ gradient @ before.mT, bound and self.linear
+        return [
+            Quadratic(entries, gradient, left, right, self._cells.count, bound, (after, before))
+        ]
 
     def reached(self, rows: np.ndarray) -> np.ndarray:
         """Return the entries that can change ``rows @ matrix``, for `rows` (cells, k, size)."""
@@ -120,6 +117,8 @@ class Design:
     @functools.cached_property
     def _blocks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return all the places as one, whose entries are block diagonal."""
+        if len(self._places) == 1:
+            return self._places[0]
         after, entries, before = zip(*self._places, strict=True)
         lead = np.broadcast_shapes(*(each.shape[:-2] for each in entries))
         ends = np.cumsum([(0, 0), *(each.shape[-2:] for each in entries)], 0)

@@ -48,7 +48,8 @@ class Residuals(NamedTuple):
     ) -> list[Surrogate]:
         """Return weighted least squares for the mean, and the scatter about it for `cov`."""
         ee, ez, n = self.ee, self.ez, self.ez.shape[-2]
-        if cells.earlier is not None:
+        design = Design.of(mean, cells, n, out)
+        if design.learns and cells.earlier is not None:
             now, before = (Design(mean, x, n, minus=out).matrix for x in (cells, cells.earlier))
             moved = now - before
             ez = ez - moved @ self.zz
@@ -57,14 +58,13 @@ class Residuals(NamedTuple):
             else:
                 ee = ee - (moved * (self.ez + ez)).sum(-1)
         found = scatter(cov, cells, ee, self.level, self.square)
-        design = Design.of(mean, cells, n, out)
         if design.learns and cells.earlier is None:
-            V = square(cells.value(cov), len(cov.shape), n)
             P, exact = precision(cells.value(cov), len(cov.shape), n)
             found += design.quadratic(P @ ez, P, self.zz, bound=True)
             # A matrix that loses rank only during a fit is collapsing, and still has some noise.
             singular = cells.kept.setdefault("singular", exact.any() or len(cov.shape) < 2)
             if singular and exact.any():
+                V = square(cells.value(cov), len(cov.shape), n)
                 noiseless = np.where(exact[..., None], np.eye(n) - V @ P, 0.0)
                 found.append(Pinned(design.reached(noiseless)))
         return found
@@ -93,14 +93,14 @@ class Disturbances(NamedTuple):
 
     def noise(self, cov: Coefficient, cells: Cells) -> list[Surrogate]:
         """Return the term for the covariance."""
-        if not cov.parameters:
-            return []
         if "floor" not in cells.kept:
-            cells.kept["floor"] = OF_SQUARE * cells.pooled(self.square)
-        sums, floor = (self.rr, self.information), cells.kept["floor"]
-        if len(cov.shape) < 2 and self.rr.ndim > self.square.ndim:
-            sums = linalg.diagonal(sums[0]), linalg.diagonal(sums[1])
-        return [Disturbance(*_stacks(cov, cells, floor, *sums))]
+            cells.kept["floor"] = OF_SQUARE * cells.pooled(self.square) if cov.parameters else None
+        if (floor := cells.kept["floor"]) is None:
+            return []
+        rr, N, rank = self.rr, self.information, len(cov.shape)
+        if rank < 2 and rr.ndim > self.square.ndim:
+            rr, N = rr.diagonal(0, -2, -1), N.diagonal(0, -2, -1)
+        return [Disturbance(*_stacks(cov, rank, cells, floor, rr, N))]
 
     def surrogates(
         self, out: Affine, mean: Affine, cov: Coefficient, cells: Cells
@@ -110,8 +110,8 @@ class Disturbances(NamedTuple):
         A plain EM step weighs the mean by the noise's precision. The mean of N, which is less, also
         allows for what the data leave unknown of the states.
         """
-        n, rank = self.rz.shape[-2], len(cov.shape)
-        if cells.plain and not precision(cells.value(cov), rank, n)[1].any():
+        n = self.rz.shape[-2]
+        if cells.plain and not precision(cells.value(cov), len(cov.shape), n)[1].any():
             return self._residuals(cov, cells.earlier or cells).surrogates(out, mean, cov, cells)
         found, design = self.noise(cov, cells), Design.of(mean, cells, n, out)
         if design.learns and cells.earlier is None:
@@ -146,16 +146,16 @@ def scatter(
         return []
     squares = cells.pooled(squares)
     floor = OF_VARIANCE * abs(squares - cells.pooled(level) ** 2) + OF_SQUARE * squares
-    return [Scatter(*_stacks(cov, cells, floor, ee))]
+    return [Scatter(*_stacks(cov, len(cov.shape), cells, floor, ee))]
 
 
-def _stacks(cov: Coefficient, cells: Cells, floor: Array, *sums: Array) -> list[Any]:
+def _stacks(cov: Coefficient, rank: int, cells: Cells, floor: Array, *sums: Array) -> list[Any]:
     """Return the fields of a covariance's term. Variances alone are a stack of 1 by 1 matrices."""
-    entries, V, rank = cells.entries(cov), cells.value(cov), len(cov.shape)
+    entries, V = cells.entries(cov), cells.value(cov)
     if rank == 2:
         return [entries, V, *sums, cells.count, floor]
     own = (entries, V) if rank else (entries[..., None], V[..., None])
-    return [*(x[..., None, None] for x in (*own, *sums)), cells.count[..., None], floor[:, None]]
+    return [x[..., None, None] for x in own + sums] + [cells.count[..., None], floor[:, None]]
 
 
 def _squares(vector: Gaussian) -> Array:

@@ -20,7 +20,7 @@ class Sums(NamedTuple):
     total: Tree
 
 
-@dataclass(frozen=True)
+@dataclass
 class Statistics:
     """All that a fit needs of some data. Those of independent data add, and they pickle.
 

@@ -23,10 +23,13 @@ class Quadratic(NamedTuple):
     left, right
         (..., a, a) and (..., b, b), positive semidefinite.
     count
-        How many occurrences the term sums, in all. It scales the jumps of a restart.
+        How many occurrences the term sums, in all or by cell. It scales a restart's jumps.
     bound
         Whether the expected log density is sure to gain at least this much, as it is not after a
         step of Newton's method.
+    maps
+        Two matrices, if `left` and `right` are about ``maps[0] @ D @ maps[1]`` and not D itself.
+        Most evaluations need only the gradient, and never apply them.
     """
 
     entries: np.ndarray
@@ -35,6 +38,7 @@ class Quadratic(NamedTuple):
     right: np.ndarray
     count: Array = 1.0
     bound: bool = False
+    maps: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Scatter(NamedTuple):

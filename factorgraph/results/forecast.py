@@ -86,7 +86,7 @@ class _Coming(NamedTuple):
         """Return the problem of the whole series and the steps to come."""
         past, times = self.past, self.times
         length, before = past.axes.sizes[TIME], past.axes.coords.get(TIME)
-        longer = self._after(past.given, past.axes, parameters)
+        longer = self._after(past.given, past.axes, {**past.parameters, **(parameters or {})})
         if before is not None and (own := longer.axes.coords.get(TIME)) is not None:
             dated = {"A parameter": own[length:]}
             placed = following(past.template, before, length, self.steps, dated)[0]
@@ -110,7 +110,12 @@ class _Coming(NamedTuple):
                 given[name] = Series(
                     each.array.take(rows, each.dims.index(TIME)), each.dims, coords
                 )
-        short = self._after(given, past.axes.replaced(TIME, len(rows)), None)
+        # Arrays with no axis of a plate, and no check against inputs, need not be read again.
+        same = not (template.labelled or template.varying)
+        short = self._after(
+            given, past.axes.replaced(TIME, len(rows)), {} if same else past.parameters
+        )
+        numbers = past.numbers if same else short.numbers
         # The batch and the plates' labels remain, though the data that showed them may be gone.
         axes = past.axes.replaced(TIME, 0)
         axes.sizes |= short.axes.sizes
@@ -118,10 +123,11 @@ class _Coming(NamedTuple):
         batch = tuple(dict.fromkeys((*past.batch, *short.batch)))
         end, size = past.axes.sizes[TIME] + self.steps, len(rows) + self.steps
         labels = (range(end) if self.times is None else self.times)[-size:]
-        return replace(short, axes=axes.replaced(TIME, size, labels), batch=batch)
+        axes = axes.replaced(TIME, size, labels)
+        return short.replaced(axes=axes, batch=batch, numbers=numbers, parameters=past.parameters)
 
     def _after(
-        self, given: Mapping[str, Series], axes: Axes, parameters: Mapping[str, Any] | None
+        self, given: Mapping[str, Series], axes: Axes, parameters: Mapping[str, Any]
     ) -> Problem:
         past, template = self.past, self.past.template
         ahead = past.axes.replaced(TIME, self.steps, owner="the forecast")
@@ -133,7 +139,6 @@ class _Coming(NamedTuple):
                 if template.clocked and name in template.held:
                     data[name] = clocks.held_on(data[name], axes.sizes[TIME] - 1)
         sizes = {**past.sizes, TIME: axes.sizes[TIME] + self.steps}
-        parameters = {**past.parameters, **(parameters or {})}
         order = past.axes.orders(past.axes.coords)
         return Problem.read(template, data, sizes, parameters, order, past.compiled)
 

@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.engine.linalg import spans
@@ -91,8 +93,8 @@ class StatisticsBinding(ChainBinding):
         adjoints: dict[int, Sums] = {}
         for (i, adjoint), tallies in self._tallies.items():
             if len(tallies) == 1 and tallies[0].whole:
-                edge = tallies[0].edge
-                found = tree.rebuild(edge.like, [each.copy() for each in workspace.arrays[edge]])
+                blank = self._learners[i].blank_adjoint if adjoint else self._learners[i].blank
+                found = tree.rebuild(blank, map(np.ndarray.copy, workspace.arrays[tallies[0].edge]))
             else:
                 found = self._learners[i].empty(adjoint)
                 for tally in tallies:

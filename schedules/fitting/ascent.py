@@ -21,7 +21,7 @@ MEMORY = 24
 SLOW = 3.0
 #: The metric is renewed after this gain for each occurrence of a factor, this relative change in a
 #: root of a variance, or this many steps.
-RENEWING_GAIN, RENEWING_CHANGE, RENEWING_STEPS = 0.1, 0.5, 20
+RENEWING_GAIN, RENEWING_CHANGE, RENEWING_STEPS = 0.3, 0.5, 20
 #: An approximate climb has stalled after this many steps without progress.
 PATIENCE = 15
 #: It has converged if by then it has been where it expected to gain under this many nats.
@@ -63,16 +63,16 @@ class Secants:
             self.count -= 1
         k = self.count
         self._moves[k], self._falls[k], self._bends[k] = move, fall, bend
-        self._inverse[:k, k] = self._inverse[:k, :k] @ (self._moves[:k] @ fall) / -bend
+        self._inverse[:k, k] = self._inverse[:k, :k].dot(self._moves[:k].dot(fall)) / -bend
         self._inverse[k, :k], self._inverse[k, k], self.count = 0.0, 1 / bend, k + 1
 
     def direction(self, gradient: np.ndarray, guess: Callable[..., np.ndarray]) -> np.ndarray:
         """Return the quasi-Newton step, given a first guess at the inverse curvature."""
         k = self.count
         moves, falls, inverse = self._moves[:k], self._falls[:k], self._inverse[:k, :k]
-        shares = inverse @ (moves @ gradient)
-        step = guess(gradient - shares @ falls)
-        return step + (self._bends[:k] * shares - falls @ step) @ inverse @ moves
+        shares = inverse.dot(moves.dot(gradient))
+        step = guess(gradient - shares.dot(falls))
+        return step + (self._bends[:k] * shares - falls.dot(step)).dot(inverse).dot(moves)
 
 
 class _Watch:
@@ -127,7 +127,7 @@ class Ascent:
             if done and (plain or self._stale()):
                 self._renew(textbook)
             direction = self._secants.direction(point.gradient, self._guess)
-            promise = point.gradient @ direction
+            promise = point.gradient.dot(direction)
             calm = calm + 1 if promise < self._tol and self._calm() else 0
             if calm == 2 or (calm and promise < 1e-3 * self._tol):
                 return self._outcome(point, True, history)
@@ -258,7 +258,7 @@ class Ascent:
                     position = position + 0.05 * edge * (point.position - position)
             if (inside := likelihood.vector.mirrored(position)) is not position:
                 position, theta = inside, None
-            promise = point.gradient @ (position - point.position)
+            promise = point.gradient.dot(position - point.position)
             if not promise > -self._noise:  # a bound has cut off the part of the change that gains
                 share, theta = share / 4, None
                 continue
@@ -293,11 +293,11 @@ class Ascent:
             self._secants.count = 0
             return
         move, fall = found.position - point.position, point.gradient - found.gradient
-        bend, slope = move @ fall, move @ point.gradient
+        bend, slope = move.dot(fall), move.dot(point.gradient)
         if bend > 1e-3 * abs(slope):
             self._secants.add(move, fall, bend)
             if not self._metric.safe:
-                self._damping = min(1.0, bend / (fall @ self._metric(fall)))
+                self._damping = min(1.0, bend / fall.dot(self._metric(fall)))
             self._stride = 1.0
         else:  # the slope does not ease, as on leaving a saddle, so the steps are too short
             self._stride = min(3 * self._stride, 1e6)

@@ -10,7 +10,7 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.learning.surrogates import CONSTANT
-from factorgraph.schedules.fitting.covariances import Covariances, Stack, root
+from factorgraph.schedules.fitting.covariances import Covariances, Direction, Stack, root
 from factorgraph.schedules.fitting.probabilities import Probabilities
 from factorgraph.schedules.fitting.terms import PooledTerms, claimed
 from factorgraph.schedules.fitting.vector import Vector
@@ -58,15 +58,15 @@ class Chart:
         self.linear = free & ~weights & ~self.covariances.entries
         self.free = self.linear | self.covariances.free | self.probabilities.free
         self.mirror = np.where(self.linear, self.mirror, np.arange(p))
-        self._tied = bool((self.mirror != np.arange(p)).any())
+        self._tied = bool(np.count_nonzero(self.mirror - np.arange(p)))
+        self._rooted = self.covariances.free | self.probabilities.free
 
     def position(self, theta: np.ndarray, near: np.ndarray | None = None) -> np.ndarray:
         """Return the coordinates of a vector, with roots of the signs that they have `near` it."""
-        found = theta.copy()
-        if near is not None:
-            found = np.where(self.covariances.entries | self.probabilities.free, near, found)
+        found = theta.copy() if near is None else np.where(self._rooted, near, theta)
         self.covariances.to_chart(theta, found)
-        self.probabilities.to_chart(theta, found)
+        if len(self.probabilities.at):
+            self.probabilities.to_chart(theta, found)
         return found
 
     def theta(self, position: np.ndarray) -> np.ndarray:
@@ -86,19 +86,19 @@ class Chart:
             self.probabilities.pull(position, gradient, found)
         return found
 
-    def directions(self, position: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
-        """Return one way to move for each free number: its entry, some places, and their rates."""
+    def directions(self, position: np.ndarray) -> list[Direction]:
+        """Return one way to move for each free number."""
         own = self.probabilities.free | (self.linear & (self.mirror >= np.arange(len(position))))
-        own[self.probabilities.dependent(abs(position))] = False
-        pairs = ((i, np.unique([i, self.mirror[i]])) for i in np.flatnonzero(own).tolist())
-        found = [(i, at, np.ones(len(at))) for i, at in pairs]
+        if len(self.probabilities.at):
+            own[self.probabilities.dependent(abs(position))] = False
+        found = [(i, [i, self.mirror[i]], 1.0) for i in own.nonzero()[0].tolist()]
         return sorted(found + self.covariances.directions(position), key=lambda way: way[0])
 
     def widened(self, entries: np.ndarray) -> np.ndarray:
         """Return the coordinates that move any of some entries."""
         found, weights = entries | entries[self.mirror], self.probabilities
-        for at, loose, live in self.covariances.stacks:
-            found[at] = found[at].any((-2, -1), keepdims=True) & np.triu(loose) & live[..., None]
+        for stack in self.covariances.matrices:
+            found[stack.at] = found[stack.at].any((-2, -1), keepdims=True) & stack.upper
         touched = (weights.group > 0) & (weights.totals(found[weights.at] * 1.0) > 0)
         found[weights.at] |= touched
         return found & self.free
@@ -117,9 +117,10 @@ def _distinct(
     stacks = []
     for n, parts in by_size.items():
         every = np.concatenate(parts)
-        every = np.where(every < size, every, CONSTANT)
-        distinct = {each.tobytes(): each for each in every[(every != CONSTANT).any(1)]}
-        stacks += [np.reshape([*distinct.values()], (-1, *(n,) * rank))] * bool(distinct)
+        distinct = dict.fromkeys(map(tuple, np.where(every < size, every, CONSTANT).tolist()))
+        distinct.pop((CONSTANT,) * n**rank, None)
+        if distinct:
+            stacks.append(np.array([*distinct]).reshape(-1, *(n,) * rank))
     uses = np.zeros(size + 1, int)
     for at in stacks:
         np.add.at(uses, at, 1)

@@ -126,7 +126,8 @@ class Search:
         require_count(self.iterations, "iterations", 0)
         if self.tol != math.inf:
             require_size(self.tol, "tol")
-        generator(self.seed)
+        if not (type(self.seed) is int and self.seed >= 0):  # making a generator takes a while
+            generator(self.seed)
 
     def run(self, source: Source, constraints: Constraints) -> Fit:
         """Return the best fit to some data."""
@@ -154,10 +155,8 @@ class Search:
             ]
             best = outcomes[ranks.index(max(ranks))]
         self._warn(best)
-        lazily, statistics = (
-            functools.partial(likelihood.log_evidence, best.theta),
-            best.point.statistics,
-        )
+        lazily = functools.partial(likelihood.log_evidence, best.theta)
+        statistics = best.point.statistics
         return Fit(
             template,
             vector.values(best.theta),

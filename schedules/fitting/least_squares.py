@@ -33,32 +33,32 @@ class LeastSquares:
         free: np.ndarray,
         ridge: np.ndarray,
     ) -> None:
-        self._terms, self._slopes = [_compact(term) for term in terms], slopes
+        self._terms, self._slopes = [*map(_curvature, terms)], slopes
         self._ridge, self._size, p = ridge, slopes.size, len(free)
-        curvature, self._count = np.zeros(self._size), np.zeros(p)
-        for term in self._terms:
-            diagonal = linalg.outer(linalg.diagonal(term.left), linalg.diagonal(term.right))
-            curvature += pooled(self._size, term.entries, diagonal)
-            self._count += term.count * slopes.behind(claimed(self._size, [term]))
+        curvature = np.zeros(self._size)
+        for entries, _, left, right, *_ in self._terms:
+            diagonal = linalg.outer(left.diagonal(0, -2, -1), right.diagonal(0, -2, -1))
+            curvature += pooled(self._size, entries, diagonal)
         self.curvature = curvature[:p] + ridge + curvature[slopes.computed] @ slopes.matrix**2
-        self._chosen = chosen = np.flatnonzero(free & (self.curvature > TINY))
+        self._chosen = chosen = (free & (self.curvature > TINY)).nonzero()[0]
         self._scale, self._inverse = self.curvature[chosen] ** -0.5, None
         self._damping = COMPUTED_DAMPING if len(slopes.computed) else DAMPING
         if 0 < len(chosen) <= DIRECT:
-            inverse = np.linalg.inv(self._hessian() + self._damping * np.eye(len(chosen)))
-            self._inverse = inverse * self._scale * self._scale[:, None]
+            self._inverse = np.linalg.inv(self._hessian()) * self._scale * self._scale[:, None]
 
     @property
     def spread(self) -> np.ndarray:
         """How far one occurrence of the data would leave each entry uncertain."""
-        found = np.zeros(len(self._count))
-        found[self._chosen] = np.sqrt(self._count[self._chosen]) * self._scale
+        count, found = np.zeros((2, len(self._ridge)))
+        for term in self._terms:
+            count += np.sum(term.count) * self._slopes.behind(claimed(self._size, [term]))
+        found[self._chosen] = np.sqrt(count[self._chosen]) * self._scale
         return found
 
     def add_step(self, gradient: np.ndarray, out: np.ndarray) -> None:
         """Add the change that a gradient calls for. What the data never touch stays as it is."""
         if self._inverse is not None:
-            out[self._chosen] += self._inverse @ gradient[self._chosen]
+            out[self._chosen] += self._inverse.dot(gradient[self._chosen])
         elif len(self._chosen):
             out[self._chosen] += self._scale * self._iterated(self._scale * gradient[self._chosen])
 
@@ -70,27 +70,28 @@ class LeastSquares:
         return found
 
     def _hessian(self) -> np.ndarray:
-        moves = self._moves(np.eye(len(self._chosen)))
-        found = np.diag(self._ridge[self._chosen] * self._scale**2)
-        for entries, _, left, right, *_ in self._terms:
-            felt = np.flatnonzero(moves[:, np.unique(entries)].any(1))
-            if len(felt):
-                D = moves[felt][:, entries]
-                pulled = left @ D @ right
-                D = np.broadcast_to(D, pulled.shape).reshape(len(felt), -1)
-                found[felt[:, None], felt] += D @ pulled.reshape(len(felt), -1).T
+        """Return the damped Hessian by the chosen entries, each scaled to a curvature of one."""
+        eye = np.eye(len(self._chosen))
+        moves = self._moves(eye)
+        found = eye * (self._ridge[self._chosen] * self._scale**2 + self._damping)
+        touches = moves[:, :-1] != 0
+        for term in self._terms:
+            felt = (touches @ claimed(self._size, [term])).nonzero()[0]
+            if n := len(felt):
+                D = moves.take(felt, 0).take(term.entries, 1)
+                pulled = term.left @ D @ term.right
+                D = D if D.shape == pulled.shape else np.broadcast_to(D, pulled.shape)
+                found[felt[:, None], felt] += D.reshape(n, -1) @ pulled.reshape(n, -1).T
         return found
 
     def _iterated(self, target: np.ndarray) -> np.ndarray:
         from scipy.sparse.linalg import LinearOperator, cg
 
-        slopes, p = self._slopes, len(self._ridge)
-
         def times(vector: np.ndarray) -> np.ndarray:
             (change,), found = self._moves(vector[None]), np.zeros(self._size)
             for entries, _, left, right, *_ in self._terms:
                 found += pooled(self._size, entries, left @ change[entries] @ right)
-            found = found[:p] + found[slopes.computed] @ slopes.matrix + self._ridge * change[:p]
+            found = self._slopes.pulled(found) + self._ridge * change[: len(self._ridge)]
             return self._scale * found[self._chosen] + self._damping * vector
 
         # Every iterate gains, so a solve that stops short still makes a valid step.
@@ -98,11 +99,18 @@ class LeastSquares:
         return cg(operator, target, rtol=1e-10, maxiter=500)[0]
 
 
-def _compact(term: Quadratic) -> Quadratic:
-    """Return a term's curvature with every leading axis, summed where only `right` varies."""
-    lead = np.broadcast_shapes(*(x.shape[:-2] for x in term[:4]))
-    steady = np.broadcast_shapes(term.entries.shape[:-2], term.left.shape[:-2], (1,) * len(lead))
-    axes = tuple(i for i, n in enumerate(steady) if n == 1)
-    right = np.broadcast_to(term.right, lead + term.right.shape[-2:]).sum(axes, keepdims=True)
-    entries = term.entries.reshape((1,) * (right.ndim - term.entries.ndim) + term.entries.shape)
-    return term._replace(entries=entries, right=right)
+def _curvature(term: Quadratic) -> Quadratic:
+    """Return a term's curvature by its entries, summed along the axes where only `right` varies.
+
+    Its `entries` get every leading axis.
+    """
+    entries, gradient, left, right, count, bound, maps = term
+    if maps is not None:
+        left, right = maps[0].mT @ left @ maps[0], maps[1] @ right @ maps[1].mT
+    if max(entries.ndim, gradient.ndim, left.ndim, right.ndim) > 2:
+        lead = np.broadcast(*(x[..., :1, :1] for x in (entries, gradient, left, right))).shape[:-2]
+        entries = entries.reshape((1,) * (len(lead) + 2 - entries.ndim) + entries.shape)
+        steady = np.broadcast(entries[..., :1, :1], left[..., :1, :1]).shape[:-2]
+        axes = tuple(i for i, n in enumerate(steady) if n == 1)
+        right = np.add.reduce(right + np.zeros((*lead, 1, 1)), axes, keepdims=True)
+    return Quadratic(entries, gradient, left, right, count, bound)

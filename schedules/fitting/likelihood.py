@@ -75,6 +75,8 @@ class Likelihood:
         For each entry. `least` is as `CovarianceSteps` takes it.
     lower, upper
         The bounds of each coordinate, or of its size if it is a root.
+    closed_form
+        Which entries of the extended vector have a step of their own, as covariances do.
     """
 
     @np.errstate(all="ignore")
@@ -90,23 +92,27 @@ class Likelihood:
         free = ~off & (vector.option(constraints.fixed, "fixed") == 0)
         self.chart = chart = Chart(vector, terms, start, free)
         self.pseudocounts = self._pseudocounts(constraints.pseudocounts, terms)
-        self._check(floor, terms)
-        self._priors = bool(self.ridge.any() or self.pseudocounts.any())
+        if constraints.floor or constraints.ridge:
+            self._check(floor, terms)
+        self._priors = bool(np.count_nonzero(self.ridge + self.pseudocounts))
         self.least = np.where(np.isnan(floor), np.maximum(1e-100 * start, vector.lower), -floor)
         self.roots = chart.covariances.pivots
         self.lower = np.where(chart.linear, vector.lower, -np.inf)
         self.upper = np.where(chart.linear, vector.upper, np.inf)
         self.upper[self.roots] = np.sqrt(vector.upper[self.roots])
+        self._note_bounds()
         self.restrict(abs(self.least))
+        self.closed_form = np.zeros(vector.size + 1, bool)
+        self.closed_form[: len(start)] = chart.covariances.entries | chart.probabilities.free
         self.normaliser = Normaliser(source) if self._undirected() else None
         roots = self.roots | chart.probabilities.free
         self._differences = Differences(self.objective, statistics.noisy, roots)
-        self._differenced, self._computes = np.zeros(len(start), bool), vector.indirect.any()
+        self._differenced = np.zeros(len(start), bool)
         self._tried, lifted = set[tuple[str, float]](), start.copy()
         for stack in chart.covariances.stacks if constraints.floor else ():
             least = np.nan_to_num(floor[linalg.diagonal(stack.at)])
             lifted[stack.at] = raised(start[stack.at], stack, least)
-        if (lifted != start).any():
+        if constraints.floor and (lifted != start).any():
             w, numbers, statistics = self._expect(lifted)
             terms = self.gather(statistics, numbers)
         self.first = self._point(chart.position(lifted), lifted, w, numbers, statistics, terms)
@@ -118,15 +124,15 @@ class Likelihood:
 
     def restrict(self, floor: np.ndarray) -> None:
         """Set the least variance at each pivot of a covariance."""
-        self.lower[self.roots] = np.sqrt(np.maximum(floor, self.vector.lower)[self.roots])
-        self._note_bounds()
+        least = np.sqrt(np.maximum(floor, self.vector.lower)[self.roots])
+        self.lower[self.roots], self._inner[0][self.roots] = least, least * (1 + 2 * TOUCHING)
 
     @np.errstate(invalid="ignore")
     def _note_bounds(self) -> None:
         """Find the limits within which no coordinate is near a bound."""
         sides = np.array([self.lower, self.upper])
         margin = np.where(self.roots, 2 * sides, abs(self.chart.start - sides)) * TOUCHING
-        self._inner = np.where(np.isfinite(sides), sides + margin * [[1], [-1]], sides)
+        self._inner = [*np.where(np.isfinite(sides), sides + margin * [[1], [-1]], sides)]
 
     def clear(self, position: np.ndarray) -> bool:
         """Tell whether a position is within all the bounds, and near none."""
@@ -224,19 +230,19 @@ class Likelihood:
         if self._pin(terms):
             slopes, bends = self._differences(position, objective, self._differenced)
             gradient = np.where(self._differenced, slopes, gradient)
-        if not math.isfinite(gradient @ gradient) and not np.isfinite(gradient).all():
+        if not math.isfinite(gradient.dot(gradient)) and not np.isfinite(gradient).all():
             name = self.vector.name(int(np.argmin(np.isfinite(gradient))))
             raise DataError(
                 f"The statistics for {name} overflow. Start it nearer the data's scale."
             )
-        gradient[held := self._held(position, gradient)] = 0.0
+        held = np.zeros(len(position), bool)
+        if not self.clear(position):
+            gradient[held := self._held(position, gradient)] = 0.0
         parts = log_evidence, objective, position, gradient, held, expected, bends
         return Point(theta, w, numbers, statistics, terms, *parts)
 
     def _held(self, position: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """Return which coordinates push on a bound. One that is open is never quite reached."""
-        if self.clear(position):
-            return np.zeros(len(position), bool)
         signs = np.where(self.roots & (position < 0), -1.0, 1.0)
         size, push = signs * position, signs * gradient
         bound = np.where(push > 0, self.upper, self.lower)
@@ -247,7 +253,7 @@ class Likelihood:
     def _pin(self, terms: PooledTerms) -> bool:
         """Tell whether any coordinate is differenced. One that has been stays so."""
         vector = self.vector
-        pinned = [*terms.pinned, *(terms.singular() if self._computes else ())]
+        pinned = [*terms.pinned, *(terms.singular() if vector.computes else ())]
         if pinned:
             mask = claimed(vector.size, pinned)
             mask[: len(vector.start)] &= claimed(vector.size, terms.pinned)[: len(vector.start)]
@@ -280,8 +286,6 @@ class Likelihood:
 
     def _check(self, floor: np.ndarray, terms: PooledTerms) -> None:
         vector, chart, p = self.vector, self.chart, len(floor)
-        if np.isnan(floor).all() and not self.ridge.any():
-            return
         noise, weights = (claimed(vector.size, x)[:p] for x in (terms.covariances, terms.counts))
         misplaced = {
             "floor= applies to covariances": ~np.isnan(floor)

@@ -45,43 +45,36 @@ class Metric:
         terms = point.terms
         if plain and point.statistics.adjoints:
             terms = likelihood.gather(point.statistics, point.numbers, plain=True)
-        owned = np.zeros(vector.size + 1, bool)
-        owned[:p] = chart.covariances.entries | (~chart.linear & chart.probabilities.free)
+        owned = likelihood.closed_form
         own, rest = _split(terms, owned)
-        scored = [scoring(x, point.w, x.entries) for x in (*rest.covariances, *rest.counts)]
+        scored = [scoring(term, point.w) for term in (*rest.covariances, *rest.counts)]
         quadratics = [*terms.quadratics, *scored]
         movable = chart.linear & ~point.held & (point.bends == 0)
         slopes = vector.slopes(point.w, quadratics)
-        rough = len(slopes.computed) or not all(term.bound for term in quadratics)
-        if centring and rough and point.statistics.adjoints:
+        rough = bool(len(slopes.computed)) or not all(term.bound for term in quadratics)
+        self.centring = centring and rough and bool(point.statistics.adjoints)
+        if self.centring:
             held = claimed(vector.size, [*map(Pinned, vector.slopes_on_hidden())])
             offsets = movable & ~slopes.behind(held)
-            centring = bool(offsets.any() and (offsets != movable).any())
-            movable = offsets if centring else movable
-        self.centring = centring and bool(rough and point.statistics.adjoints)
+            self.centring = bool(0 < np.count_nonzero(offsets) < np.count_nonzero(movable))
+            movable = offsets if self.centring else movable
         self._means = LeastSquares(quadratics, slopes, movable, likelihood.ridge)
         change, other = np.zeros((2, p))
         self._means.add_step(point.gradient, change)
         # A closed form has the last word only on entries that nothing else reads.
         shared = owned[:p] & (self._means.curvature > 0)
-        if shared.any():
-            other = shared * vector.pulled(point.w, rest.gradient(point.w))
-        self.proposal = np.clip(theta + change, vector.lower, vector.upper)
-        self.safe = all(term.bound for term in quadratics) and not (
-            shared.any()
-            or len(slopes.computed)
-            or point.bends.any()
+        if np.count_nonzero(shared):
+            other = shared * slopes.pulled(rest.gradient(point.w))
+        self.proposal = vector.bounded(theta + change)
+        self.safe = not (
+            rough
             or point.expected is not None
-            or (self.proposal != theta + change).any()
             or any(isinstance(term, Disturbance) for term in own.covariances)
+            or np.count_nonzero(shared | (point.bends != 0) | (self.proposal != theta + change))
         )
         scatters = own.covariances
-        if (
-            scatters
-            and change.any()
-            and (plain or point.statistics.sums)
-            and not vector.indirect.any()
-        ):
+        remeasured = scatters and (plain or point.statistics.sums) and not vector.computes
+        if remeasured and np.count_nonzero(change):
             moved = vector.arrays(vector.extended(self.proposal))
             after = likelihood.gather(point.statistics, moved, point.numbers, plain)
             scatters = _split(after, owned)[0].covariances
@@ -90,7 +83,7 @@ class Metric:
             chart.covariances, scatters, point.position, *extra, likelihood.least
         )
         steps.maximum(self.proposal)
-        self._matrices, self._scales = steps, steps.scales
+        self._matrices, self._scales = steps if chart.covariances.matrices else None, steps.scales
         if len(chart.probabilities.at):
             counts = sum((pooled(p, *x[:2]) for x in own.counts), likelihood.pseudocounts)
             weights = ProbabilitySteps(chart.probabilities, theta, counts, point.expected, *extra)
@@ -100,7 +93,7 @@ class Metric:
         self._scales = np.where(differenced, 1 / point.bends, self._scales) * self._free
         self._free &= ~differenced
         self.floor, self.counts = steps.floor, steps.counts
-        self.proposal = np.clip(self.proposal, vector.lower, vector.upper)
+        self.proposal = vector.bounded(self.proposal)
 
     @property
     def spread(self) -> np.ndarray:
@@ -111,7 +104,7 @@ class Metric:
         """Return the change in the chart that a gradient there calls for."""
         found = self._scales * gradient
         self._means.add_step(gradient, found)
-        if self._matrices.coupled:
+        if self._matrices is not None:
             found += self._matrices.step(gradient * self._free) * self._free
         return found
 
@@ -124,8 +117,8 @@ def _split(terms: PooledTerms, owned: np.ndarray) -> tuple[PooledTerms, PooledTe
         for term in terms[kind]:
             closed = owned[term.entries]
             for side, chosen in ((own, closed), (rest, ~closed & (term.entries != CONSTANT))):
-                if chosen.any():
-                    side[kind].append(
-                        term._replace(entries=np.where(chosen, term.entries, CONSTANT))
-                    )
+                if (count := np.count_nonzero(chosen)) == chosen.size:
+                    side[kind].append(term)
+                elif count:
+                    side[kind].append(term._replace(entries=np.where(chosen, term[0], CONSTANT)))
     return own, rest

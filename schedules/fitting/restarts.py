@@ -28,10 +28,8 @@ def neutral(likelihood: Likelihood) -> Point:
     It is one EM step from the start with each state's arrays averaged, so that all are alike.
     """
     first, chart = likelihood.first, likelihood.chart
-    theta, movable = (
-        first.theta.copy(),
-        _extended(likelihood, chart.free & ~chart.probabilities.free),
-    )
+    theta = first.theta.copy()
+    movable = _extended(likelihood, chart.free & ~chart.probabilities.free)
     for which, at in likelihood.vector.positions.items():
         states = tuple(range(len(which.values.dims), at.ndim - len(which.shape)))
         if states and movable[at].all():
@@ -92,13 +90,15 @@ def collapsed(likelihood: Likelihood, outcome: Outcome) -> bool:
 def degenerate(likelihood: Likelihood, outcome: Outcome) -> bool:
     """Tell whether a climb has ended where EM cannot leave, though it need be no maximum."""
     problem, point = likelihood.source.problem, outcome.point
-    hidden = {name for name in problem.template.variables if not problem.complete(name)}
-    return _lost_state(likelihood, outcome, hidden) or _lost_component(likelihood, point)
+    variables = problem.template.variables.items()
+    hidden = {name for name, v in variables if v.kind == "discrete" and not problem.complete(name)}
+    lost = bool(hidden) and _lost_state(likelihood, outcome, hidden)
+    return lost or _lost_component(likelihood, point)
 
 
 def _extended(likelihood: Likelihood, chosen: np.ndarray) -> np.ndarray:
     """Return a mask of the parameters' entries as one that any position can index."""
-    return np.append(chosen, np.zeros(likelihood.vector.size + 1 - len(chosen), bool))
+    return np.concatenate([chosen, np.zeros(likelihood.vector.size + 1 - len(chosen), bool)])
 
 
 def _lost_component(likelihood: Likelihood, point: Point) -> bool:

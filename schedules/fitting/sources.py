@@ -92,7 +92,7 @@ class Sequences(Source):
         found, values = [], parameters() if self._by_name else self.problem.parameters
         for label, problem, step in zip(self._labels, self._problems, self._steps, strict=True):
             try:
-                found.append(step(replace(problem, numbers=numbers, parameters=values)))
+                found.append(step(problem.replaced(numbers=numbers, parameters=values)))
             except DataError as error:
                 raise type(error)(f"{label}{error}") from None
         return functools.reduce(operator.add, found)

@@ -1,6 +1,6 @@
 """All the factors' terms at one vector, and the gradient of the log evidence that they give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,12 +15,14 @@ from factorgraph.learning.surrogates import CONSTANT
 from factorgraph.schedules.fitting.vector import Numbers, Vector
 
 TINY = 1e-300
+_ZERO = np.zeros((1, 1))
 
 
-def pooled(size: int, entries: np.ndarray, values: Any) -> np.ndarray:
+def pooled(size: int, entries: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return the sum of the values at each entry of a vector."""
-    if entries.shape != np.shape(values):
-        entries, values = np.broadcast_arrays(entries, values)
+    if entries.shape != values.shape:  # adding zeros is quicker than `np.broadcast_arrays`
+        zeros = np.zeros(np.broadcast(entries, values).shape, int)
+        entries, values = entries + zeros, values + zeros
     return np.bincount(entries.ravel() - CONSTANT, values.ravel(), size + 1)[1:]
 
 
@@ -67,8 +69,8 @@ def covariance_gradient(term: Scatter | Disturbance) -> np.ndarray:
     return P @ (term.scatter - term.count[..., None, None] * term.value) @ P / 2
 
 
-def scoring(term: Scatter | Disturbance | Counts, w: np.ndarray, entries: np.ndarray) -> Quadratic:
-    """Return the curvature of a term in some of its `entries`, for where there is no closed form.
+def scoring(term: Scatter | Disturbance | Counts, w: np.ndarray) -> Quadratic:
+    """Return the curvature of a term in its entries, for where there is no closed form.
 
     A variance that falls short by a factor k is given the curvature that moves its log by log k.
     """
@@ -76,21 +78,19 @@ def scoring(term: Scatter | Disturbance | Counts, w: np.ndarray, entries: np.nda
         weights = w[term.entries]
         counts = np.maximum(term.counts, term.normalised * weights * term.counts.sum(-1)[..., None])
         bend = np.where(weights > 0, counts / weights**2, 0.0)[..., None, None]
-        return Quadratic(entries[..., None, None], np.zeros((1, 1)), bend, np.ones((1, 1)), 0.0)
+        return Quadratic(term.entries[..., None, None], _ZERO, bend, _ZERO + 1, 0.0)
     count = np.maximum(term.count, TINY)[..., None, None]
     if isinstance(term, Disturbance):
         left = right = term.information
-        wanted, ideal = (linalg.diagonal(x @ term.value).sum(-1) for x in (term.squares, left))
+        wanted, ideal = (_trace(x, term.value) for x in (term.squares, left))
         # With little noise the errors of neighbouring steps go together, which adds curvature.
-        right = right / np.clip(ideal[..., None, None], 1.0, count) ** 0.5 / count**0.5
+        right = right / np.minimum(np.maximum(ideal, 1.0), count) ** 0.5 / count**0.5
     else:
         right = _precision(term)[0]
         left = count * right
-        wanted, ideal = (
-            linalg.diagonal(x @ right).sum(-1) for x in (term.scatter, count * term.value)
-        )
-    k = np.maximum(wanted / np.maximum(ideal, TINY), 1.001)[..., None, None]
-    return Quadratic(entries, np.zeros((1, 1)), left / 2, right * (k - 1) / np.log(k), 0.0)
+        wanted, ideal = (_trace(x, right) for x in (term.scatter, count * term.value))
+    k = np.maximum(wanted / np.maximum(ideal, TINY), 1.001)
+    return Quadratic(term.entries, _ZERO, left / 2, right * (k - 1) / np.log(k), 0.0)
 
 
 class Gatherer:
@@ -115,26 +115,29 @@ class Gatherer:
     ) -> PooledTerms:
         """Return the terms; `Cells` has the options. A factor without statistics is pinned."""
         found = PooledTerms([], [], [], [])
-        for i, (count, total) in self._every(statistics, found).items():
-            learner, kept = self._learners[i[0]], self._kept[i[0]]
+        every = [*statistics.sums.items(), *statistics.adjoints.items()]
+        for i, read in self._read.items():
+            if i not in statistics.sums and i not in statistics.adjoints:
+                found.pinned.extend(read)
+                if i in self._learners:  # its terms still tell which entries are of what kind
+                    every.append((i, self._learners[i].empty()))
+        for i, (count, total) in every:
+            learner, kept = self._learners[i], self._kept[i]
             cells = Cells(learner.grid, count, numbers, self._vector.positions, None, plain, kept)
             if earlier is not None:
                 cells = replace(cells, earlier=replace(cells, numbers=earlier))
             for term in learner.surrogates(total, cells):
-                found[_KINDS[type(term)]].append(_variances(term))
+                kind = found[_KINDS[type(term)]]
+                kind.append(_variances(term) if kind is found.covariances else term)
         return found
-
-    def _every(self, statistics: Statistics, found: PooledTerms) -> Mapping[tuple[int, bool], Any]:
-        every = {(i, False): sums for i, sums in statistics.sums.items()}
-        every |= {(i, True): sums for i, sums in statistics.adjoints.items()}
-        for i in self._read.keys() - statistics.sums - statistics.adjoints.keys():
-            found.pinned.extend(self._read[i])
-            if i in self._learners:  # its terms still tell which are covariances or probabilities
-                every[i, False] = self._learners[i].empty()
-        return every
 
 
 _KINDS = {Quadratic: 0, Scatter: 1, Disturbance: 1, Counts: 2, Pinned: 3}
+
+
+def _trace(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    """Return the traces (..., 1, 1) of the products of symmetric matrices."""
+    return np.add.reduce(A * B, (-2, -1), keepdims=True)
 
 
 def _precision(term: Scatter) -> tuple[Any, Any]:
@@ -143,7 +146,8 @@ def _precision(term: Scatter) -> tuple[Any, Any]:
 
 
 def _variances(term: Any) -> Any:
-    if not isinstance(term, Scatter | Disturbance) or (n := term.entries.shape[-1]) == 1:
+    """Return a covariance's term as a stack of variances, if it is zero off its diagonal."""
+    if (n := term.entries.shape[-1]) == 1 or term.entries.flat[1] != CONSTANT:
         return term
     off = ~np.eye(n, dtype=bool)
     if (term.entries[..., off] != CONSTANT).any() or term.value[..., off].any():

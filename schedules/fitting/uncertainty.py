@@ -128,10 +128,8 @@ class _Curvature:
             f"The covariance of {len(ways):,} estimates",
             "Pass fixed= for the parameters whose errors are not needed.",
         )
-        self._entries, self._basis = (
-            np.array([way[0] for way in ways], int),
-            np.zeros((len(ways), p)),
-        )
+        self._entries = np.array([way[0] for way in ways], int)
+        self._basis = np.zeros((len(ways), p))
         for row, (_, at, rates) in zip(self._basis, ways, strict=True):
             row[at] = rates
         statistics, self._theta = point.statistics, likelihood.chart.theta(point.position)
@@ -139,12 +137,10 @@ class _Curvature:
         self._span = WIDE if statistics.noisy else FINE if smooth else COARSE
         if statistics.noisy and not point.bends.any():
             self._span = WIDEST
-        size, roots = point.position.copy(), likelihood.roots | likelihood.chart.probabilities.free
-        size[roots] = abs(size[roots])
-        below = (size - np.where(roots, np.maximum(likelihood.lower, 0), likelihood.lower))[
-            self._entries
-        ]
-        above = (likelihood.upper - size)[self._entries]
+        roots = likelihood.roots | likelihood.chart.probabilities.free
+        size = np.where(roots, abs(point.position), point.position)
+        lower = np.where(roots, np.maximum(likelihood.lower, 0), likelihood.lower)
+        below, above = (size - lower)[self._entries], (likelihood.upper - size)[self._entries]
         #: How far each direction is from a bound, and which way leads from it.
         self._room = np.where(point.held[self._entries], 0.0, np.minimum(below, above))
         flipped = (roots & (point.position < 0))[self._entries]
@@ -159,11 +155,12 @@ class _Curvature:
         scale = bend[live] ** -0.5
         H, basis = H[live][:, live] * scale * scale[:, None], self._basis[live] * scale[:, None]
         values, vectors = np.linalg.eigh((H + H.T) / 2)
-        # A true Hessian is symmetric, and a curved ridge has no curvature only on its crest.
-        doubt = np.linalg.norm((H - H.T) @ vectors, axis=0) / 2
-        doubt += 0.1 * abs(basis @ self._point.gradient).max(initial=0)
-        least: Any = 0.0 if self._span == FINE else 1e-4 + doubt
-        if self._span == FINE and values.min(initial=1.0) < WEAK:
+        least: Any = 0.0
+        if self._span != FINE:
+            # A true Hessian is symmetric, and a curved ridge has no curvature only on its crest.
+            least = 1e-4 + np.linalg.norm((H - H.T) @ vectors, axis=0) / 2
+            least += 0.1 * abs(basis @ self._point.gradient).max(initial=0)
+        elif len(values) and values[0] < WEAK:
             values, vectors, least = self._refined(values, vectors, basis)
         flat, rates = values <= least, J[live].T * scale
         loadings = rates @ vectors
@@ -175,7 +172,7 @@ class _Curvature:
         status[lost | J[~bound & ~live].any(0)] = UNIDENTIFIED
         status[self._entries[bound]] = ON_BOUND
         listed = chart.free & (chart.mirror >= np.arange(len(root)))
-        for at, *_ in chart.covariances.stacks:
+        for at, *_ in chart.covariances.matrices:
             listed[at] &= np.tri(at.shape[-1], dtype=bool).T
         root = np.column_stack([root, np.where(status > 0, np.nan, 0.0)])
         return Information(root, status, listed, int(flat.sum() + (~bound & ~live).sum()))
@@ -204,7 +201,7 @@ class _Curvature:
         point, chart, way, span = self._point, self._likelihood.chart, self._basis[k], self._span
         size = abs(point.position[self._entries[k]])
         h, most = self._signs[k] * min(span, 0.1) * (size / 4 or 1.0), 300 * span * max(size, 1.0)
-        slack, moved = 1.5 if span == WIDEST else 2.0 if span == WIDE else 15.0, np.zeros(len(way))
+        slack, moved = 1.5 if span == WIDEST else 2.0 if span == WIDE else 30.0, np.zeros(len(way))
         for _ in range(10):
             found = self._likelihood.at(point.position + h * way)
             other = self._likelihood.at(point.position - h * way) if span > FINE else None

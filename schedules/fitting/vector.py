@@ -11,12 +11,15 @@ from factorgraph.data.problem import Problem
 from factorgraph.engine import linalg
 from factorgraph.errors import DataError, GraphError, UnknownNameError
 from factorgraph.expressions import Coefficient, Parameter, ParameterTape, Varying
+from factorgraph.expressions.matrices import is_semidefinite
 from factorgraph.indexes.matching import Labelled, relabelled
 from factorgraph.learning.surrogates import CONSTANT
 from factorgraph.messages.linear import evaluate
 from factorgraph.variables import Ref
 
 Numbers = Mapping[Coefficient, np.ndarray]
+#: How many entries of extended vectors one run of the tape may hold, for their slopes.
+MOST_AT_ONCE = 2**16
 
 
 class ComputedSlopes(NamedTuple):
@@ -30,6 +33,10 @@ class ComputedSlopes(NamedTuple):
         """Return which entries of the parameters are among the chosen, or move some that are."""
         return chosen[: self.matrix.shape[1]] | self.matrix[chosen[self.computed]].any(0)
 
+    def pulled(self, gradient: np.ndarray) -> np.ndarray:
+        """Return a gradient by the parameters, given one by each entry of the extended vector."""
+        return gradient[: self.matrix.shape[1]] + gradient[self.computed] @ self.matrix
+
 
 class Vector:
     """The layout of a problem's parameters in a vector, theta.
@@ -40,8 +47,8 @@ class Vector:
     ----------
     start, lower, upper
         The values that the problem gives the parameters, and their bounds.
-    indirect
-        Which entries some computation reads.
+    indirect, computes
+        Which entries some computation reads, and whether there are any.
     positions
         For each coefficient, laid out as `Problem.number` is: its places in w, or `CONSTANT`.
     """
@@ -51,33 +58,28 @@ class Vector:
         self._parameters, factors = self.template.parameters, self.template.all_factors
         self._tape = tape = ParameterTape.of(self.template)
         self.places, self.size, self.indirect = tape.places, tape.size, tape.indirect
+        self.computes = bool(np.count_nonzero(self.indirect))
         self.pulled, self.extended, self.mirrored = tape.backward, tape.forward, tape.mirrored
-        self._parametric = [(f, c) for f in factors for c in f.coefficients if c.parameters]
-        self.positions = _Positions({c: self._positions(c) for _, c in self._parametric})
+        self._taken = {c: self._in_order(c, at) for c, at in tape.coefficients.items()}
+        self.positions = _Positions(
+            {c: np.where(tape.fixed[at], CONSTANT, at) for c, at in self._taken.items()}
+        )
         self.start = tape.vector({name: self._given(name) for name in problem.parameters})
         self.lower, self.upper = (
             np.concatenate([[], *(getattr(x, side).ravel() for x in self._parameters.values())])
             for side in ("lower", "upper")
         )
-        self._mixed = {c: at == CONSTANT for c, at in self.positions.items() if at.min() < 0}
+        ports = [(factor, *each) for factor in factors for each in factor.ports.items()]
         self._whole = [
             (which, functools.partial(factor.clean, name))
-            for factor, which in self._parametric
-            for name, port in factor.ports.items()
-            if port is which
+            for factor, name, which in ports
+            if which in self._taken and not (name == factor.cov_port and is_semidefinite(which))
         ]
-        ports = ((factor, *each) for factor in factors for each in factor.ports.items())
         self._varying = [each for each in ports if isinstance(each[2], Varying)]
 
     def arrays(self, w: np.ndarray) -> dict[Coefficient, np.ndarray]:
         """Return `Problem.numbers` at an extended vector, unchecked."""
-        found = {
-            **self._problem.numbers,
-            **{c: np.asarray(w[at]) for c, at in self.positions.items()},
-        }
-        for which, constant in self._mixed.items():
-            found[which] = np.where(constant, self._problem.number(which), found[which])
-        return found
+        return {**self._problem.numbers, **{c: np.asarray(w[at]) for c, at in self._taken.items()}}
 
     def numbers(self, w: np.ndarray) -> dict[Coefficient, np.ndarray]:
         """As `arrays`, but raise `GraphError` if a factor does not allow them."""
@@ -112,11 +114,15 @@ class Vector:
         found += [numbers[which] for which in self.positions if which not in inner]
         return np.concatenate([np.ravel(each) for each in found])
 
+    def bounded(self, theta: np.ndarray) -> np.ndarray:
+        """Return the nearest vector within the bounds."""
+        return np.minimum(np.maximum(theta, self.lower), self.upper)
+
     def clipped(self, theta: np.ndarray) -> np.ndarray:
         """Return a vector without what round-off has put beyond a bound; raise if there is more."""
         if np.count_nonzero((theta > self.lower) & (theta < self.upper)) == len(theta):
             return theta
-        found = np.minimum(np.maximum(theta, self.lower), self.upper)
+        found = self.bounded(theta)
         if not (abs(found - theta) <= 1e-12 * abs(theta)).all():
             raise GraphError("A parameter is not finite, or lies outside its bounds.")
         return found
@@ -131,16 +137,27 @@ class Vector:
         p, read = len(self.start), np.zeros(self.size + 1, bool)
         for term in terms if self._tape.steps else ():
             read[term.entries] = True
-        computed = p + np.flatnonzero(read[p:-1])
+        computed = p + read[p:-1].nonzero()[0]
         matrix = np.zeros((len(computed), p))
-        for i in np.flatnonzero(self.indirect).tolist() if len(computed) else ():
-            h = 1e-7 * max(abs(w[i]), 1e-3 * abs(self.start[i])) or 1e-7
-            for step in (h, -h):
-                with contextlib.suppress(GraphError):
-                    moved = self.extended(w[:p] + step * (np.arange(p) == i))
-                    matrix[:, i] = (moved[computed] - w[computed]) / step
-                    break
+        if len(computed):
+            at = self.indirect.nonzero()[0]
+            h = 1e-7 * np.maximum(abs(w[at]), 1e-3 * abs(self.start[at]))
+            matrix[:, at] = self._differences(w, at, h + 1e-7 * (h == 0), computed).T
         return ComputedSlopes(self.size, computed, matrix)
+
+    def _differences(
+        self, w: np.ndarray, at: np.ndarray, h: np.ndarray, computed: np.ndarray
+    ) -> np.ndarray:
+        """Return the slopes by the entries `at`: all in one run of the tape, if that is defined."""
+        theta, one = w[: len(self.start)], at[:, None] == np.arange(len(self.start))
+        fits = len(at) == 1 or len(at) * len(w) <= MOST_AT_ONCE
+        for step in (h[:, None], -h[:, None]) if fits else ():
+            with contextlib.suppress(GraphError):
+                return (self.extended(theta + step * one)[:, computed] - w[computed]) / step
+        if len(at) == 1:
+            return np.zeros((1, len(computed)))
+        halves = slice(len(at) // 2), slice(len(at) // 2, None)
+        return np.vstack([self._differences(w, at[half], h[half], computed) for half in halves])
 
     def slopes_on_hidden(self) -> Iterator[np.ndarray]:
         """Yield the places of each array that multiplies a hidden real, with its columns last."""
@@ -186,8 +203,10 @@ class Vector:
 
     def option(self, given: Any, what: str, default: float = 0.0) -> np.ndarray:
         """Return a number for each entry, from a mapping by parameter; a bare name stands for 1."""
-        found = np.full(len(self.start), default)
-        if what != "fixed" and not isinstance(given, Mapping | None):
+        found = np.zeros(len(self.start)) + default
+        if given is None:
+            return found
+        if what != "fixed" and not isinstance(given, Mapping):
             raise GraphError(f"{what}= takes a number by name, as in {{'R': 0.1}}, not {given!r}.")
         for name, value in self._by_name(given, what).items():
             at = self.places[name]
@@ -219,7 +238,7 @@ class Vector:
     def _as_read(self, name: str) -> np.ndarray:
         """Return a parameter's places, in the order in which a factor reads its values."""
         parameter = self._parameters[name]
-        which = next((c for _, c in self._parametric if parameter in c.parts), None)
+        which = next((c for c in self._taken if parameter in c.parts), None)
         if which is None:
             return self.places[name]
         twin = which.like(relabelled(self.places[name], parameter.value))
@@ -255,8 +274,9 @@ class Vector:
             )
         return found
 
-    def _positions(self, which: Coefficient) -> np.ndarray:
-        values, array = which.values, self._tape.positions(which)
+    def _in_order(self, which: Coefficient, array: np.ndarray) -> np.ndarray:
+        """Return a coefficient's places with its plates and times in the order of the data's."""
+        values = which.values
         for axis, dim in enumerate(values.dims):
             if dim in values.coords and dim in self._problem.axes.coords:
                 order = values.coords[dim].get_indexer(self._problem.axes.coords[dim])

@@ -116,8 +116,8 @@ def test_rare_moves_count_and_states_that_are_left_for_good_get_zero():
 def test_the_start_has_exact_derivatives(dynamics):
     template = started(dynamics).template
     tape, rng = ParameterTape.of(template), np.random.default_rng(1)
-    at = np.hstack([tape.positions(c).ravel() for f in template.factors for c in f.coefficients])
-    seeds = np.bincount(at[at >= 0], rng.normal(size=(at >= 0).sum()), tape.size)
+    at = np.hstack([places.ravel() for places in tape.coefficients.values()])
+    seeds = np.bincount(at, rng.normal(size=len(at)), tape.size)
     theta = tape.vector({})
     steps = 1e-6 * np.eye(len(theta))
     wanted = [seeds @ (tape.forward(theta + h) - tape.forward(theta - h)) / 2e-6 for h in steps]

@@ -49,12 +49,14 @@ plugins:
 
 nav:
   - index.md
+  - migrating.md
   - Models:
       - concepts.md
       - nodes.md
       - time-steps.md
       - coefficients.md
       - physical-models.md
+      - switching.md
       - nonlinear.md
       - counts.md
   - Inference:
@@ -70,7 +72,6 @@ nav:
       - variational.md
   - Control:
       - control.md
-      - state-space.md
       - constraints.md
       - uncertainty.md
       - mosaic.md
@@ -83,6 +84,7 @@ nav:
   - Your own code:
       - functions.md
       - extending.md
+      - custom-schedules.md
       - architecture.md
   - Reference:
       - pitfalls.md

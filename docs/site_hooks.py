@@ -23,9 +23,10 @@ def on_config(config: MkDocsConfig) -> None:
     for sibling in ("nodes", "schedules", "models"):
         shutil.copytree(ROOT / sibling, package / sibling, ignore=caches)
 
-    recipes = sorted(ROOT.glob("docs/gallery/*.md"), key=lambda path: (path.stem != "index", path))
+    index = (ROOT / "docs" / "gallery" / "index.md").read_text("utf-8")
+    recipes = dict.fromkeys(["index.md", *re.findall(r"\]\(([\w-]+\.md)\)", index)])
     config.nav[-1:-1] = [
-        {"Gallery": [f"gallery/{path.name}" for path in recipes]},
+        {"Gallery": [f"gallery/{name}" for name in recipes]},
         {"Tutorials": list(TUTORIALS)},
     ]
 

@@ -5,7 +5,6 @@
 # most years the level stays exactly where it was, and rarely it jumps.
 
 # %%
-import numpy as np
 from statsmodels.datasets import nile
 
 import factorgraph as fg
@@ -49,11 +48,15 @@ patient["level"].plot()
 
 # %%
 short = {"flow": data["flow"].loc[1893:1904]}
-truth = np.asarray(fg.infer(g, short, schedules.Exact())["event"])
-default, pruned = (
-    abs(np.asarray(fg.infer(g, short, schedules.ForwardBackward(policy))["event"]) - truth).max()
-    for policy in ("gpb2", schedules.Prune(16))
-)
+truth = fg.infer(g, short, schedules.Exact())["event"].probs
+
+
+def worst_error(collapse):  # twelve steps are not worth compiling
+    found = fg.infer(g, short, schedules.ForwardBackward(collapse), compiled=False)
+    return abs(found["event"].probs - truth).max().item()
+
+
+default, pruned = worst_error("gpb2"), worst_error(schedules.Prune(16))
 print(f"worst error in a probability: {default:.3f} by default, {pruned:.3f} with 16 histories")
 assert pruned < default
 

@@ -60,11 +60,11 @@ def pick(array: Array, index: Array, axis: int) -> Array:
     return (Traced(node_of(array)) if isinstance(index, Traced) else array)[(*places, index)]
 
 
-def unset(shape: tuple[int, ...]) -> Array:
+def unset(shape: tuple[int, ...], kind: type = float) -> Array:
     """Return an array that nothing will read, for a branch of `cond` to give at no cost."""
     if trace.RECORDER.get() is None:
-        return np.broadcast_to(0.0, shape)
-    return Traced(trace.record("unset", (), shape, float))
+        return np.broadcast_to(kind(0), shape)
+    return Traced(trace.record("unset", (), shape, kind))
 
 
 def cholesky(matrix: Array, floor: Array = None, share: float = 0.0) -> Array:

@@ -14,6 +14,10 @@ from factorgraph.messages.gaussian import cleared
 FLAT_MARGIN = 100.0
 #: A reading that sees a flat row by less than this share of its terms may be seeing only drift.
 DOUBTFUL = 1e-9
+#: With this many columns, Cholesky's method may finish once the flat rows are gone...
+MANY_COLUMNS = 24
+#: ...if that leaves every variance this share of what it was.
+STURDY = 1e-4
 
 
 class Triangle(NamedTuple):
@@ -43,6 +47,7 @@ class _Eliminated(NamedTuple):
     flat: Array
     doubtful: Array
     column: Array  # the next
+    handed: Array  # whether `_finished` may take over
 
 
 def triangularise(
@@ -61,7 +66,7 @@ def triangularise(
     mixed, flat = flat is not None, np.zeros(k, bool) if flat is None else flat
     lead = np.broadcast_shapes(rows.shape[:-2], extent.shape[:-2], flat.shape[:-1])
     extent = extent * np.where(flat, FLAT_MARGIN, 1.0)[..., None]
-    columns = np.arange(m)
+    columns, hands_over = np.arange(m), mixed and n >= MANY_COLUMNS
     # What a reading sees of a flat row by round-off alone is kept, to steer that row back below.
     spared = flat[..., None] & (columns < readings)
 
@@ -131,7 +136,13 @@ def triangularise(
         rows = kept * tidy(reflected, extent)
         turns, flat_pivot = np.where(here, turn, state.turns), state.flat | (here & loose)
         following = upcoming(rows, extent, spent)
-        return _Eliminated(rows, extent, spent, turns, flat_pivot, doubtful, following), new
+        after = _Eliminated(rows, extent, spent, turns, flat_pivot, doubtful, following, np.False_)
+        if hands_over:
+            last = (loose[..., 0] & (following >= readings)).all() & ~(flat & ~spent).any()
+            after = after._replace(
+                handed=cond(~last, lambda: np.False_, lambda: _finished(after, n)[0])
+            )
+        return after, new
 
     rows, extent = (np.broadcast_to(x, (*lead, k, m)) for x in (tidy(rows, extent), extent))
     spent, none = np.zeros((*lead, k), bool), np.zeros((*lead, n), bool)
@@ -139,12 +150,29 @@ def triangularise(
         return Triangle(np.zeros((*lead, n, m)), none, rows, np.zeros(lead, bool), spent)
     first = upcoming(rows, extent, spent)
     start = _Eliminated(
-        rows, extent, spent, np.full((*lead, n), -1), none, np.zeros(lead, bool), first
+        rows, extent, spent, np.full((*lead, n), -1), none, np.zeros(lead, bool), first, np.False_
     )
-    end, made = scan(n, eliminate, start, lambda state: (state.column == n).all())
+    end, made = scan(n, eliminate, start, lambda state: (state.column == n).all() | state.handed)
     T = pick(np.moveaxis(made, 0, -2)[..., None, :, :], np.maximum(end.turns, 0), -2)
     T = np.where((end.turns >= 0)[..., None], T, 0.0)
-    return Triangle(T, end.flat, end.rows, end.doubtful, end.spent)
+    rest = end.rows
+    if hands_over:
+        more, rest = cond(~end.handed, lambda: (0.0, end.rows), lambda: _finished(end, n)[1:])
+        T = T + more
+    return Triangle(T, end.flat, rest, end.doubtful, end.spent)
+
+
+def _finished(state: _Eliminated, n: int) -> tuple[Array, Array, Array]:
+    """Eliminate all the columns that are left at once, from rows that are all proper.
+
+    Return whether that is accurate, the triangle's new rows, and the rest of the old ones.
+    """
+    rows, m = state.rows, state.rows.shape[-1]
+    wide = linalg.join([rows[..., :n].mT @ rows, rows[..., :n].mT], -1, 2)
+    T = linalg.cholesky(wide, (STURDY * state.extent[..., :n].max(-2)) ** 2 + 1e-280, STURDY)
+    accurate = (linalg.diagonal(T) > 0) | (rows[..., :n] == 0).all(-2)
+    rest = rows - T[..., m:].mT @ T[..., :m]
+    return accurate.all(), T[..., :m], cleared(rest, abs(rows).sum(-2, keepdims=True) * 10)
 
 
 def after_readings(rows: Array, extent: Array, n: int, readings: int) -> tuple[Array, Triangle]:

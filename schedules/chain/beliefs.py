@@ -116,9 +116,9 @@ class BeliefBinding(ChainBinding):
             functools.partial(self._forward, answering=not smoother), smoother
         )
         timed, last = grounding.along == TIME and not drawing, self.phases[-1].after
-        alone = len(queries) == 1 and queries[0].reals == last.reals and not last.discretes
-        self._in_place = bool(smoother and timed and alone and last.size >= LEAST_IN_PLACE)
-        self._in_place &= not (grounding.batch or queries and queries[0].discretes)
+        whole = [(query.reals, query.discretes) for query in queries] == [(last.reals, ())]
+        plain = timed and whole and not (grounding.batch or last.discretes)
+        self._in_place = bool(smoother and plain and last.size >= LEAST_IN_PLACE)
         self.ending = Ending(self, self._in_place) if timed else None
         steps += self.ending.steps if self.ending else []
         if smoother:

@@ -63,6 +63,15 @@ def test_early_gaps_leave_the_answer_exact(kind, seed):
     assert filtered.log_evidence == pytest.approx(right[2], abs=1e-6)
 
 
+def test_a_long_season_is_exact_too():
+    rng = np.random.default_rng(2)
+    A, C = least_squares.seasonal(24)
+    q = np.r_[0.05, 1e-6, 1e-4, np.zeros(len(A) - 3)]
+    system, y = (A, np.diag(q), C, 0.09 * np.eye(1)), gappy_series(rng, A, C, q, 52)
+    post = fg.infer(models.linear_gaussian(*system), {"y": y}, compiled=False)
+    holds(post, least_squares.solved(*system, y), 1e-8)
+
+
 def test_a_compiled_batch_and_a_stream_agree_with_least_squares():
     rng = np.random.default_rng(1)
     A, C = least_squares.seasonal(6)

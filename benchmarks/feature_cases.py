@@ -4,6 +4,8 @@ A case takes a random generator and a size, and returns a function that builds t
 data. The data are made by NumPy alone, so that making them compiles nothing.
 """
 
+import math
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -141,6 +143,35 @@ def nonlinear(rng, length, n=2):
     return build, {"y": states(rng, 0.8 * A, length) @ C.T}
 
 
+def called_back(rng, length):
+    """Dynamics that use the `math` module, which cannot be traced."""
+
+    def build():
+        g = fg.Graph()
+        x, y = g.real("x", 2, over="time"), g.real("y", over="time")
+        move = nodes.Nonlinear(x, lambda x: [x[1], 0.9 * math.sin(x[0])], x.prev, cov=0.1)
+        return g.add(Normal(x.first, 0.0, 1.0), move, Normal(y, x[0], 1.0))
+
+    return build, {"y": rng.normal(size=length)}
+
+
+def mixture(rng, count):
+    """Points from three clusters, and priors over the parameters of four."""
+
+    def build():
+        g = fg.Graph()
+        z, y = g.discrete("z", 4, over="point"), g.real("y", 2, over="point")
+        weights, cluster = g.random("weights"), g.random("cluster", over="component")
+        return g.add(
+            nodes.Dirichlet(weights, 0.01),
+            nodes.NormalWishart(cluster, mean=0.0, precision=0.01, dof=3, scatter=10.0),
+            Categorical(z, weights),
+            nodes.Regression(y, fg.select(cluster, z)),
+        )
+
+    return build, {"y": rng.normal(6 * np.eye(3, 2)[rng.integers(3, size=count)])}
+
+
 def between(p, q):
     c, s, d = np.cos(p[2]), np.sin(p[2]), q - p
     return np.array([c * d[0] + s * d[1], c * d[1] - s * d[0], d[2]])
@@ -203,6 +234,31 @@ def plant(rng, n, modes=1, limit=None):
         return g if limit is None else g.add(nodes.Constraint(x[0], -limit, limit))
 
     return build
+
+
+def hidden_process(rng, count):
+    """A decision process with four actions, whose state is read through five symbols."""
+    moves, sensor = rng.dirichlet([1] * count, (count, 4)), rng.dirichlet([1] * 5, count)
+    costs = rng.random((count, 4))
+
+    def build():
+        g = fg.Graph()
+        s, y, u = (g.discrete(*each, "time") for each in (("s", count), ("y", 5), ("u", 4)))
+        return g.add(
+            Categorical(s.first, np.full(count, 1 / count)),
+            Categorical(s, fg.select(moves, s.prev, u.prev)),
+            Categorical(y, fg.select(sensor, s)),
+            Cost([s, u], costs),
+        )
+
+    return build
+
+
+def unknown_plant():
+    g = fg.Graph()
+    x, u, theta = g.real("x", over="time"), g.input("u", over="time"), g.random("theta")
+    prior = nodes.NormalGamma(theta, mean=0.0, precision=0.01, shape=2, rate=0.02)
+    return g.add(prior, nodes.Regression(x, theta, on=[x.prev, u.prev]), Cost(x), Cost(u))
 
 
 def record(rng, length):

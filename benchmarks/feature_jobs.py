@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -51,6 +52,15 @@ def particles(g, data):
     return infer(g, data, lambda: schedules.Particles(200, seed=0, smooth=True))
 
 
+def sum_product(g, data):
+    return infer(g, data, schedules.SumProduct)
+
+
+def infer_quietly(g, data):
+    with warnings.catch_warnings(action="ignore", category=fg.PerformanceWarning):
+        return infer(g, data)
+
+
 def most_probable(g, data):
     return fg.most_probable(g, data)["s"]
 
@@ -64,6 +74,13 @@ def stream(g, data, **options):
 
 def moving_horizon(g, data):
     stream(g, data, lag=5, schedule=schedules.GaussNewton())
+
+
+def late_readings(g, data):
+    live = fg.stream(g, lag=4)
+    for time, reading in enumerate(data["y"]):
+        live.update()
+        np.asarray(live.observe({"y": reading}, time=max(time - 2, 0))["x"])
 
 
 def fit(g, data):
@@ -139,6 +156,27 @@ def plan(rng, horizon, n, **options):
     return lambda: fg.plan(build(), "u", horizon, limits=limits).action
 
 
+def plan_for_ever(rng, n):
+    build = cases.plant(rng, n)
+    return lambda: fg.plan(build(), "u", np.inf).gain
+
+
+def plan_over_beliefs(rng, count):
+    build = cases.hidden_process(rng, count)
+    return lambda: fg.plan(build(), "u", np.inf, discount=0.9).bounds
+
+
+def adapt(rng, acts):
+    noise = rng.normal(0, 0.1, acts)
+
+    def job():
+        pilot, x = fg.Controller(cases.unknown_plant(), "u", 5), np.ones(1)
+        for each in noise:
+            x = 1.1 * x - 0.6 * pilot.act(x) + each
+
+    return job
+
+
 def control(rng, acts, n, **options):
     build, readings = cases.plant(rng, n, **options), rng.normal(0, 0.1, (acts, n // 2))
 
@@ -158,6 +196,11 @@ def simulate(rng, steps):
 def identify(rng, length):
     y, u = cases.record(rng, length)
     return lambda: models.subspace_id(y, u).simulate(u)
+
+
+def learn_manifold(rng, length):
+    episode = cases.record(rng, length)
+    return lambda: models.learn_manifold([episode], state_dim=3, seed=0)
 
 
 def mosaic(rng, steps):
@@ -186,6 +229,10 @@ EVERY = [
         through(infer, cases.linear, flat=True, **large),
     ),
     once("Smoother, nonlinear, 16 states, {} steps", 1000, through(infer, cases.nonlinear, n=16)),
+    Job(
+        "Smoother, a function called back, {} steps", 300, through(infer_quietly, cases.called_back)
+    ),
+    once("Smoother, SumProduct, {} steps", 50, through(sum_product, cases.linear)),
     Job("Smoother, counts, {} steps", 2000, through(infer, cases.counts)),
     Job("Smoother, heavy tails, {} steps", 1000, through(infer, cases.heavy_tails)),
     Job("Smoother, affine SDE, {} uneven times", 3000, through(infer, cases.sde)),
@@ -204,6 +251,7 @@ EVERY = [
     once("Stream, 16 states, 4 modes, {} updates", 500, through(stream, cases.linear, **large)),
     Job("Stream, counts, {} updates", 1000, through(stream, cases.counts)),
     Job("Stream, affine SDE, {} stamped updates", 300, through(stream, cases.sde)),
+    Job("Stream, {} late readings", 100, through(late_readings, cases.linear)),
     once("Stream, moving horizon, {} updates", 50, through(moving_horizon, cases.nonlinear)),
     once("Fit with errors, ARIMA(2, 1, 1), {} steps", 80, through(fit, cases.arima)),
     Job("Fit with errors, ARIMA(2, 1, 1), {} steps", 2000, through(fit, cases.arima)),
@@ -211,7 +259,7 @@ EVERY = [
     Job("Fit with errors, a factor of 6 series, {} steps", 500, through(fit, cases.factors)),
     Job("Fit with errors, 3 regimes, {} steps", 2000, through(fit, cases.regimes)),
     Job("Fit with errors, counts, {} steps", 200, through(fit, cases.counts)),
-    Job("Fit with errors, heavy tails, {} steps", 200, through(fit, cases.heavy_tails)),
+    Job("Fit with errors, heavy tails, {} steps", 80, through(fit, cases.heavy_tails)),
     Job("Fit with errors, affine SDE, {} uneven times", 300, through(fit, cases.sde)),
     once(
         "Fit, 5 iterations, 16 states, 4 modes, {} steps",
@@ -232,6 +280,7 @@ EVERY = [
         500,
         through(merged_draws, cases.linear, n=4, modes=3),
     ),
+    Job("Sample a Bayesian mixture of {} points", 1000, through(posterior_draws, cases.mixture)),
     Job("Network, inference for {} rows", 3000, through(infer, cases.network)),
     Job("Network, learning from {} rows", 1000, through(learn_tables, cases.network)),
     Job("Network, inference on {} variables", 200, through(infer, cases.large_network)),
@@ -239,11 +288,15 @@ EVERY = [
     Job("Network, the command on {} variables", 200, command, in_process=False),
     Job("Plan, 16 states, 4 modes, {} steps", 500, partial(plan, **large)),
     Job("Plan, constrained, 6 states, {} steps", 100, partial(plan, n=6, limit=0.3)),
+    once("Plan, infinite horizon, {} states", 12, plan_for_ever),
+    once("Plan, over beliefs, {} hidden states", 20, plan_over_beliefs),
     once("Controller, 16 states, 4 modes, {} acts", 50, partial(control, **large)),
     Job("Controller, constrained, 6 states, {} acts", 100, partial(control, n=6, limit=0.3)),
-    Job("Controller, simulated for {} steps", 200, simulate),
+    Job("Controller, simulated for {} steps", 100, simulate),
+    Job("Controller, adaptive, {} acts", 50, adapt),
     once("Controller, MOSAIC, {} acts", 600, mosaic),
-    Job("Identification, {} samples", 500, identify),
+    Job("Identification, linear, {} samples", 500, identify),
+    once("Identification, switching, {} samples", 400, learn_manifold),
     Job("Diagnose, 2 modes, {} steps", 2000, through(diagnose, cases.linear, modes=2)),
     Job("Step 20 messages, half way through {} steps", 2000, through(step, cases.linear)),
     once("Export a page, {} steps", 50, through(page, cases.linear)),

@@ -26,6 +26,8 @@ from speed import readable
 
 #: A warm job is repeated until this many seconds have passed, and its best time counts.
 SECONDS = 0.15
+#: Past this many it is not repeated at all, since a compile would hardly show.
+LONG_SECONDS = 4
 
 
 def processor_time():
@@ -40,8 +42,8 @@ def timed(call, clock):
 
 
 def fastest(call, clock, least=1):
-    times = []
-    while len(times) < least or sum(times) < SECONDS:
+    times = [timed(call, clock)]
+    while sum(times) < (LONG_SECONDS if len(times) < least else SECONDS):
         times.append(timed(call, clock))
     return min(times)
 

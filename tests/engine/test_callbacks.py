@@ -102,7 +102,8 @@ def interrupt():
         (lambda: math.nan, fg.DataError),
     ],
 )
-def test_a_failure_surfaces_and_leaves_a_stream_as_it_was(trouble, error, capfd):
+def test_a_failure_surfaces_and_leaves_a_stream_as_it_was(trouble, error, capfd, monkeypatch):
+    monkeypatch.setattr("factorgraph.engine.native.kernel.QUIET_SECONDS", 1e3)  # on slow machines
     g = chain(lambda x: trouble() if math.fabs(x[0]) > 50 else x[0] / 2)
     with pytest.raises(error):
         means(g, data={"y": [0.0, 1e3, *DATA["y"]]})

@@ -50,7 +50,8 @@ def steady(value: Array, slack: Callable[[], Array] | None = None) -> Array:
     """Return `value`, noting that it may settle as the enclosing loop of the program goes on.
 
     Compiled code then skips the work that depends only on such values, for as long as each stays
-    within ``slack()`` (by default zero) of what it was when that work was last done.
+    within ``slack()`` (by default zero) of what it was when that work was last done. A recurring
+    program keeps that work from run to run, while the values stay exactly as they were.
     """
     if not isinstance(value, Traced) or trace.recorder().strict:
         return value

@@ -1,6 +1,6 @@
 """Finding the work in a loop that need not be redone once the values behind it have settled."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from factorgraph.engine.tracing.trace import Scope, TraceNode
@@ -11,20 +11,20 @@ _VOLATILE = ("load", "store", "loop", "window")
 POINTING = ("slot", "constant", "given", "window", "view")
 
 
-def memoise(scope: Scope, looped: bool = False) -> None:
+def memoise(scope: Scope, constants: Collection[TraceNode] = (), looped: bool = False) -> None:
     """Move what depends only on `steady` values into ``unless_settled`` blocks, in every loop.
 
     A marker that will be watched becomes a ``watch`` operation. Each block follows the last watch
-    that it depends on, and takes all of those as its arguments.
+    that it depends on, and takes all of those as its arguments. Where a loop's blocks read nothing
+    else but the `constants` of a recurring program, their work lasts from run to run. Their markers
+    then become ``compare`` operations, which allow no slack.
     """
     behind: dict[TraceNode, tuple[TraceNode, ...]] = {}
     blocks: dict[TraceNode, TraceNode] = {}
     kept = []
     for node in scope.nodes:
         if node.op == "loop":
-            memoise(
-                node.blocks[0], looped=not node.attrs[1]
-            )  # a rare loop is over before it settles
+            memoise(node.blocks[0], constants, not node.attrs[1])  # a rare one ends too soon
         if not looped:
             continue
         inner = [arg for arg in needs(node) if arg.scope is scope or arg in behind]
@@ -48,12 +48,19 @@ def memoise(scope: Scope, looped: bool = False) -> None:
         read = {arg for node in kept for arg in needs(node) if arg.scope not in node.blocks}
         for block in blocks.values():
             block.blocks[0].results = [node for node in block.blocks[0].nodes if node in read]
+        outside = (
+            x for each in blocks.values() for x in needs(each) if x.scope.depth < scope.depth
+        )
+        if constants and all(x in constants for x in outside):
+            for watch, block in blocks.items():
+                watch.op, block.attrs = "compare", True
 
 
-def set_up_once(root: Scope, slots: Sequence[tuple[Any, ...]], flag: int) -> None:
+def set_up_once(root: Scope, slots: Sequence[tuple[Any, ...]], flag: int) -> Collection[TraceNode]:
     """Move the work on a program's constants into a ``once`` block, which slot `flag` can skip.
 
     The block's results are what the rest reads. Whatever only points at numbers is done in both.
+    Return all the operations whose values are constant.
     """
     constant: dict[TraceNode, None] = {}
     for node in root.nodes:
@@ -72,6 +79,7 @@ def set_up_once(root: Scope, slots: Sequence[tuple[Any, ...]], flag: int) -> Non
         elif node in read:
             block.results.append(node)
     root.nodes = [TraceNode(root, "once", attrs=flag, blocks=(block,)), *rest]
+    return constant
 
 
 def needs(node: TraceNode) -> list[TraceNode]:

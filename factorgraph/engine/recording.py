@@ -70,9 +70,9 @@ class Recording:
         self.users: dict[TraceNode, list[TraceNode | None]] = defaultdict(list)
         self._branches: dict[Scope, Scope] = {}
         self._prune(self.root)
-        memoise(self.root)
-        if recall is not None:
-            set_up_once(self.root, self.slots, recall)
+        constants = () if recall is None else set_up_once(self.root, self.slots, recall)
+        # A run that a user's function spoils must leave nothing behind.
+        memoise(self.root, () if self.sites else constants)
 
     @classmethod
     def of(cls, program: Program) -> "Recording":

@@ -46,6 +46,8 @@ class Lowering:
         #: Whether each watched value has moved, and the count of the current loop's iterations.
         self._moved: dict[TraceNode, Value] = {}
         self._turn: Any = None
+        #: The block that a recurring program runs whenever its constants are new.
+        self._setting_up: Any = None
         self._rooms: dict[TraceNode, Strided] = {}
         self._long = sum(map(_length, recording.root.nodes)) > LONG_KERNEL
         self._emit(recording.root.nodes)
@@ -302,11 +304,29 @@ class Lowering:
         build.store(build.select(stays, busy, longer), counts[1])
         return value
 
-    def _within(self, node: TraceNode, value: Operand, held: Operand, slack: Operand) -> Value:
+    def _compare(self, node: TraceNode, value: Strided, _: Operand) -> Strided:
+        """Note whether a value differs at all from the last, which may be an earlier run's."""
+        machine, build = self.machine, self.builder
+        held, known = machine.lasting(node.shape, node.kind), machine.lasting((), int, build.main)
+        with build.goto_block(self._setting_up):
+            build.store(INT(0), known.storage.pointer)
+        fresh = build.icmp_signed("==", self._number(known), INT(0))
+        same = self._within(node, value, held, None)
+        self._moved[node] = build.or_(fresh, build.not_(same))
+        with build.if_then(self._moved[node]):
+            machine.copy(value, held)
+            build.store(INT(1), known.storage.pointer)
+        return value
+
+    def _within(
+        self, node: TraceNode, value: Operand, held: Operand, slack: Operand | None
+    ) -> Value:
         if node.kind is bool:
             near = self._combined(
                 "logical_not", [self._combined("logical_xor", [value, held], bool)], bool
             )
+        elif slack is None:
+            near = self._combined("equal", [value, held], bool)
         else:
             gap = self._combined(
                 "absolute", [self._combined("subtract", [value, held], node.kind)], node.kind
@@ -320,7 +340,9 @@ class Lowering:
         (scope,) = node.blocks
         moved = functools.reduce(self.builder.or_, [self._moved[watch] for watch in node.args])
         with self.builder.if_then(moved):
+            self.machine.lasts = bool(node.attrs)
             self._emit(scope.nodes)
+            self.machine.lasts = False
         # What the block wrote is still in memory on later iterations, but not in registers.
         for each in scope.nodes:
             value = self.values[each]
@@ -335,6 +357,7 @@ class Lowering:
         kept = [machine.lasting(x.shape, x.kind) for x in scope.results]
         recall = self._number(self._slot(node))
         with self.builder.if_then(self.builder.icmp_signed("==", recall, INT(0)), likely=False):
+            self._setting_up = self.builder.block
             self._emit(scope.nodes)
             for result, target in zip(scope.results, kept, strict=True):
                 machine.copy(self.values[result], target)

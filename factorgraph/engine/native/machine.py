@@ -58,6 +58,8 @@ class Storage:
     size: int = 0
     #: The function whose stack it lies on, and in which its vectors are `known`.
     frame: Any = None
+    #: Whether it must still be there in the call's next run.
+    lasts: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ class Machine:
         self.lanes = Lanes(self.builder)
         #: Whether the code being emitted seldom runs, so that it should be small.
         self.rare = False
+        #: Whether the arrays being allocated must still be there in the call's next run.
+        self.lasts = False
 
     def variable(self, of: ir.Type) -> Value:
         """Return a place on the stack for one value."""
@@ -148,6 +152,7 @@ class Machine:
     def allocate(self, shape: tuple[int, ...], kind: type, remembered: bool = True) -> Strided:
         """Return a new array. One that is written more than once must not be `remembered`."""
         storage = Storage(None, kind, None, size=math.prod(shape), frame=self.builder.frame)
+        storage.lasts = self.lasts
         if remembered:
             storage.known, storage.unwritten = {}, []
         return Strided.over(storage, shape)
@@ -360,9 +365,10 @@ class Machine:
         scattered = [self.offset(start, [step], [1]) for step in steps]
         return self.lanes.assemble([(self._load(storage, at, 1), 0) for at in scattered])
 
-    def _memory(self, size: int, kind: type, frame: Any) -> Value:
+    def _memory(self, storage: Storage) -> Value:
         """Return room for an array: on the stack if it is small, and for as long as that lasts."""
-        if size > STACKED or self._stack_bytes + 8 * size > STACK_BYTES:
+        size, kind, frame = storage.size, storage.kind, storage.frame
+        if storage.lasts or size > STACKED or self._stack_bytes + 8 * size > STACK_BYTES:
             return self.lasting((size,), kind, frame).storage.pointer
         aligned = size >= self.width and kind is not bool  # straddling cache lines costs double
         pointer = self.builder.alloca(
@@ -373,7 +379,7 @@ class Machine:
 
     def _address(self, storage: Storage, offset: Place) -> Value:
         if storage.pointer is None:
-            storage.pointer = self._memory(storage.size, storage.kind, storage.frame)
+            storage.pointer = self._memory(storage)
         pointer, element = storage.pointer, STORED[storage.kind]
         if isinstance(offset, Value):
             offset = Offset(0, ((offset, 1),))

@@ -198,21 +198,22 @@ def _public() -> _Makers:
 def _direct() -> _Makers:
     import xarray as xr
 
-    slots = ("_variable", "_coords", "_name", "_indexes", "_close")
-    set_variable, set_coords, set_name, set_indexes, set_close = (
-        getattr(xr.DataArray, slot).__set__ for slot in slots
-    )
+    class Unguarded(xr.DataArray):
+        """The same slots, without xarray's slow check on each assignment."""
+
+        __slots__ = ()
+        __setattr__ = object.__setattr__
+
     new, variable_type, array_type = object.__new__, xr.Variable, xr.DataArray
 
     def array(dims: Any, coords: dict, indexes: dict, name: Any, values: Any) -> "xr.DataArray":
-        variable, made = new(variable_type), new(array_type)
+        variable: Any = new(variable_type)
         variable._data, variable._dims = values, dims
         variable._attrs = variable._encoding = None
-        set_variable(made, variable)
-        set_coords(made, _Borrowed(coords))
-        set_name(made, name)
-        set_indexes(made, _Borrowed(indexes))
-        set_close(made, None)
+        made: Any = new(Unguarded)
+        made._variable, made._name, made._close = variable, name, None
+        made._coords, made._indexes = _Borrowed(coords), _Borrowed(indexes)
+        made.__class__ = array_type
         return made
 
     def whole(variables: dict, coords: dict, indexes: dict) -> "xr.Dataset":

@@ -12,7 +12,7 @@ from rows.chains import jax64, linear_graph, random_system
 UPDATES = 1000
 
 
-def updates(n, p, read):
+def updates(n, p, read, gaps):
     import gtsam
     from dynamax.linear_gaussian_ssm.inference import _condition_on, _predict
     from filterpy.kalman import KalmanFilter
@@ -20,7 +20,7 @@ def updates(n, p, read):
     jax, rng = jax64(), np.random.default_rng(1)
     A, Q, C, R = random_system(rng, n, p)
     # Each filter runs on from call to call. It forgets its start long before a call's last mean.
-    readings = list(rng.normal(size=(UPDATES, p)))
+    readings = [None if rng.random() < gaps else y for y in rng.normal(size=(UPDATES, p))]
     live = fg.stream(linear_graph(A, Q, C, R))
 
     def ours():
@@ -43,13 +43,16 @@ def updates(n, p, read):
     def with_gtsam():
         state = graph.init(np.zeros(n), np.eye(n))
         for y in readings:
-            state = graph.updateQ(graph.predictQ(state, A, B, u, Q), C, y, R)
+            state = graph.predictQ(state, A, B, u, Q)
+            state = state if y is None else graph.updateQ(state, C, y, R)
             mean = state.mean()
         return mean
 
     @jax.jit
     def step(mean, cov, y):
         mean, cov = _predict(mean, cov, A, B, np.zeros(n), Q, u)
+        if y is None:
+            return mean, cov
         return _condition_on(mean, cov, C, np.zeros((p, 1)), np.zeros(p), R, u, y)
 
     def with_dynamax():
@@ -71,13 +74,14 @@ ROWS = [
     Row(
         f"Streaming update ({n}, {p}), {name}",
         target,
-        functools.partial(updates, n, p, read),
+        functools.partial(updates, n, p, read, gaps),
         UPDATES,
     )
-    for n, p, name, read, target in [
-        (4, 2, "labelled mean", labelled, 4),
-        (4, 2, "plain mean", np.asarray, 4),
-        (16, 8, "labelled mean", labelled, 2),
-        (64, 32, "labelled mean", labelled, 2),
+    for n, p, name, read, gaps, target in [
+        (4, 2, "labelled mean", labelled, 0, 4),
+        (4, 2, "plain mean", np.asarray, 0, 4),
+        (16, 8, "labelled mean", labelled, 0, 2),
+        (64, 32, "labelled mean", labelled, 0, 2),
+        (64, 32, "a tenth of the readings missing", labelled, 0.1, 2),
     ]
 ]

@@ -28,13 +28,18 @@ class Checkpoint:
     message: Forward
     log_evidence: Array
     unresolved: Array
+    #: As in `RunningChain`.
+    waiting: Array = 0.0
 
     def to_saved(self) -> dict[str, Any]:
         """Return the belief as plain arrays, with each of their slots as a tuple."""
         weights, state, votes = self.message
         groups = ("discretes", "reals", "modes")
         return {
-            **{name: getattr(self, name) for name in ("time", "log_evidence", "unresolved")},
+            **{
+                name: getattr(self, name)
+                for name in ("time", "log_evidence", "unresolved", "waiting")
+            },
             **{name: [*map(tuple, getattr(self.frontier, name))] for name in groups},
             "weights": weights
             and {"log": weights.values, "log_scale": weights.scale, "plain": weights.plain},
@@ -56,7 +61,8 @@ class Checkpoint:
             Votes(**saved["votes"]) if "votes" in saved else None,
         )
         frontier = Frontier(discretes, reals, modes, bool(state) and state.flat is not None)
-        return cls(saved["time"], frontier, message, saved["log_evidence"], saved["unresolved"])
+        sums = saved["log_evidence"], saved["unresolved"], saved.get("waiting", 0.0)
+        return cls(saved["time"], frontier, message, *sums)
 
 
 def leaving(chain: ChainBinding, t: int) -> tuple[Frontier, Edge]:

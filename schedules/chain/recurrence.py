@@ -12,11 +12,7 @@ from factorgraph.data.problem import Problem, missing
 from factorgraph.data.unread import unread
 from factorgraph.engine import tree
 from factorgraph.engine.tree import Array
-from factorgraph.errors import (
-    FactorGraphError,
-    GraphError,
-    ImproperError,
-)
+from factorgraph.errors import FactorGraphError, GraphError, ImproperError
 from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.schedules.chain.backward import Smoother
 from factorgraph.schedules.chain.checkpoints import Checkpoint, leaving, widened
@@ -35,6 +31,12 @@ FEW_STATES = 64
 
 class ChainSnapshot(Snapshot[ChainStep]):
     """A chain's beliefs, whose evidence is infinite while a flat direction is left."""
+
+    @property
+    def converged(self) -> bool:  # type: ignore[override]
+        """False if the further passes over a window of counts ended before they settled."""
+        passes = self.stepper.program.refinement
+        return not passes or bool(self.stepper.read(self.buffer, passes.settled, 0).all())
 
     @property
     def log_evidence(self) -> Any:
@@ -131,7 +133,7 @@ class ChainRecurrence(Recurrence[ChainStep]):
 
     def take_over(self, stepper: Stepper[ChainStep], last: Snapshot[ChainStep], redo: bool) -> int:
         """Start from the checkpoint before the window, whose steps are then run again."""
-        checkpoint = _checkpoint(last, last.newest - self.lag - redo)
+        checkpoint = _checkpoint(last, last.newest - stepper.program.reach - redo)
         return _start(stepper, checkpoint, last.stepper.data(last.buffer, last.newest))
 
     def fault(self, stepper: Stepper[ChainStep], t: int) -> FactorGraphError:
@@ -143,11 +145,12 @@ class ChainRecurrence(Recurrence[ChainStep]):
     def state(self, last: Snapshot[ChainStep]) -> dict[str, Any]:
         """Return the data and the forward beliefs of the window, and the belief before it."""
         t, data = last.newest, last.stepper.data(last.buffer, last.newest)
+        first = t - last.stepper.program.reach
         return {
             "recent data": dict(data.rows),
             "fixed data": dict(data.fixed),
-            "before the window": _checkpoint(last, t - self.lag - 1),
-            "window": [_checkpoint(last, step) for step in range(last.time, t + 1)],
+            "before the window": _checkpoint(last, first - 1),
+            "window": [_checkpoint(last, step) for step in range(max(first, 0), t + 1)],
         }
 
     def restore(self, stepper: Stepper[ChainStep], past: Mapping[str, Any]) -> np.ndarray:
@@ -168,7 +171,10 @@ def _checkpoint(last: Snapshot[ChainStep], t: int) -> Checkpoint | None:
     chain, read = last.stepper.program.chain, functools.partial(last.stepper.read, last.buffer)
     (frontier, edge), total = leaving(chain, t), read(chain.total, t)
     flats = read(chain.unresolved, t) if chain.flat else 0
-    return Checkpoint(t, frontier, read(edge, t), total, np.broadcast_to(flats, total.shape))
+    waiting = read(chain.waiting, t) if chain.waiting else 0.0
+    return Checkpoint(
+        t, frontier, read(edge, t), total, np.broadcast_to(flats, total.shape), waiting
+    )
 
 
 def _start(stepper: Stepper[ChainStep], checkpoint: Checkpoint | None, data: RecentData) -> int:
@@ -193,6 +199,8 @@ def _place(stepper: Stepper[ChainStep], checkpoint: Checkpoint, data: RecentData
     read(chain.total, t)[...] = checkpoint.log_evidence
     if chain.flat:
         read(chain.unresolved, t)[...] = checkpoint.unresolved
+    if chain.waiting:
+        read(chain.waiting, t)[...] = checkpoint.waiting
 
 
 def _value(stepper: Stepper[ChainStep], data: RecentData, step: int, slot: Slot) -> Array:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from factorgraph.engine import tree
 from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Edge, Repeat, Send, Step
 from factorgraph.engine.tree import Array, Spec
@@ -74,7 +75,7 @@ class Refinement:
         )
         self._progress = Edge("progress", like, own, fill=0.0, view=view)
         self._change = Edge("largest change", Spec(), own, fill=0.0, view=scalar("change"))
-        self._settled = Edge("settled", Spec((), bool), own, view=scalar("settled", np.asarray))
+        self.settled = Edge("settled", Spec((), bool), own, view=scalar("settled", np.asarray))
         binding.sizes[REFINEMENT], dims = MOST_PASSES, binding.arrangement.dims(True)
         for key in kinds:
             (first, *others), modes = key
@@ -98,35 +99,49 @@ class Refinement:
     ) -> list[Step]:
         """Return the `first` forward pass, and the loop that goes back and then forward again."""
         binding, context = self._binding, replace(self._binding.context, draws=None)
-
-        def recorded(work: ForwardWork) -> list[Send]:
-            records = [
-                wire("record", _moments, [work.tilts[x[0]]], self._edges[x][1], bookkeeping=True)
-                for x in self._matched[work.phase.steps]
-            ]
-            return work.sends + records
-
-        def back(phase: Slice) -> list[Send]:
-            queries = tuple(self._query(phase, each) for each in self._matched[phase.steps])
-            return backward.smoothed(context, replace(phase, queries=queries), smoother)
+        last = binding.phases[-1]
+        crosses = last.after.discretes or last.after.reals
 
         def forth(phase: Slice) -> list[Send]:
             work = ForwardWork(context, phase)
             work.finish(binding.evidence.at())
-            return recorded(work)
+            return work.sends + self.records(work)
 
-        last, state = binding.phases[-1], (self._progress, self._change)
-        crosses = last.after.discretes or last.after.reals
-        turn = [binding.at_end(backward.start(context, last))] if crosses else []
-        rule = functools.partial(_judge, self._weighs)
-        judge = wire("check", rule, state, (*state, self._settled), bookkeeping=True)
-        body = [*turn, *binding.sweep(back, reverse=True), judge, *binding.sweep(forth)]
-        start = binding.sweep(lambda phase: recorded(first(phase)))
-        return [*start, Repeat(REFINEMENT, body, until=self._settled)]
+        def begin(phase: Slice) -> list[Send]:
+            return (work := first(phase)).sends + self.records(work)
+
+        body = [binding.at_end(backward.start(context, last))] if crosses else []
+        body += binding.sweep(lambda phase: self.back(phase, smoother), reverse=True)
+        body += [self.judge(), *binding.sweep(forth)]
+        return [*binding.sweep(begin), Repeat(REFINEMENT, body, until=self.settled)]
+
+    def records(self, work: ForwardWork) -> list[Send]:
+        """Return the sends that keep the moments that a slice's forward pass has matched."""
+        return [
+            wire("record", _moments, [work.tilts[x[0]]], self._edges[x][1], bookkeeping=True)
+            for x in self._matched[work.phase.steps]
+        ]
+
+    def back(self, phase: Slice, smoother: backward.Smoother) -> list[Send]:
+        """Return the backward pass through a slice, which finds what the later readings say."""
+        queries = tuple(self._query(phase, each) for each in self._matched[phase.steps])
+        context = replace(self._binding.context, draws=None)
+        return backward.smoothed(context, replace(phase, queries=queries), smoother)
+
+    def judge(self) -> Send:
+        """Return the send that follows each backward pass, and tells whether it is the last."""
+        rule, state = functools.partial(_judge, self._weighs), (self._progress, self._change)
+        return wire("check", rule, state, (*state, self.settled), bookkeeping=True)
+
+    def restart(self, phase: Slice) -> Send:
+        """Return the send that forgets earlier passes through a slice, for a stream's update."""
+        edges = [self._progress, *(self._edges[x][0] for x in self._matched[phase.steps])]
+        zeros = [tree.apply(lambda _: 0.0, edge.like) for edge in edges]
+        return wire("start afresh", lambda: zeros, [], edges, bookkeeping=True)
 
     def converged(self, workspace: Workspace) -> bool:
         """Tell whether a finished run has settled, and warn if not."""
-        if not (settled := bool(workspace[self._settled].all())):
+        if not (settled := bool(workspace[self.settled].all())):
             warn_unconverged(
                 "ForwardBackward",
                 "The beliefs may have two humps, which schedules.Particles() can hold.",

@@ -44,7 +44,7 @@ class ParticleStep(sliced.SlicedProgram):
         for phase in binding.phases:
             body = [*binding.loops[phase.steps].body, tally]
             finite = [total] if phase.after == Frontier() else [total, binding.clouds[phase.after]]
-            phases.append(Phase(sliced.extended(phase.steps, line), body, "new", finite, gappy))
+            phases.append(Phase(sliced.extended(phase.steps, line), body, finite, gappy))
         delays = (ref.delay for ref in sliced.mentions(problem.template, about))
         super().__init__(
             problem,

@@ -44,8 +44,10 @@ class BufferedGaussian(GaussianBelief):
     dims, axes, components = _shared("dims"), _shared("axes"), _shared("components")
     states, companions, _probs, _free = (), "", None, None
 
-    def __init__(self, source: _Source, mean: np.ndarray, buffer: np.ndarray, cov: Place) -> None:
-        self._source, self._mean, self._buffer, self._place = source, mean, buffer, cov
+    #: Set by `reader`, which has no time for a constructor.
+    _source: _Source
+    _buffer: np.ndarray
+    _place: Place
 
     @property
     def mean(self) -> "xr.DataArray":
@@ -111,7 +113,7 @@ def reader(
     source, ring, shape = _Source(first), len(places[0]), places[0][0][1]
     cuts = [slice(at, at + math.prod(shape)) for at, _ in places[0]]
     vector, discrete = len(shape) == 1, isinstance(first, DiscreteBelief)
-    covs, frees = (*places, None, None)[1:3]
+    covs, frees, new = (*places, ())[1], (*places, None, None)[2], object.__new__
 
     def read(buffer: np.ndarray, newest: int) -> Any:
         i = (newest - lag) % ring if newest > lag else 0
@@ -119,8 +121,11 @@ def reader(
         if discrete:
             return BufferedDiscrete(source, values)
         if frees is None or not np.count_nonzero(free := _cut(buffer, frees[i])):
-            return BufferedGaussian(source, values, buffer, covs[i])  # type: ignore[index]
-        cov = _cut(buffer, covs[i])  # type: ignore[index]
+            found = new(BufferedGaussian)
+            found._source, found._mean, found._buffer = source, values, buffer
+            found._place = covs[i]
+            return found
+        cov = _cut(buffer, covs[i])
         return GaussianBelief(first.dims, first.axes, first.components, values, cov, free=free)
 
     return read

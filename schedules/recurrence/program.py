@@ -1,13 +1,13 @@
 """The step of a recurrence, as a program that is run once for each update."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.program import Access, Edge, Program, Scan, Send, Step
+from factorgraph.engine.program import Access, Edge, Program, Repeat, Scan, Send, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import wire
@@ -18,8 +18,6 @@ from factorgraph.variables import TIME
 
 #: Stands for the end of a phase that has none.
 FOREVER = 2**62
-#: Which steps an update visits: those that are new, the newest alone, or the window, backwards.
-Visits = Literal["new", "newest", "window"]
 P = TypeVar("P", bound="StepProgram")
 
 
@@ -28,13 +26,24 @@ class Phase(NamedTuple):
 
     A new step fails unless all of `finite` is finite, and none of `gappy` is infinite. Both list
     arguments as `wire` takes them. Checking within the program spares an update any look at values.
+
+    An update visits its new steps or, given a `reach`, the newest and so many before it.
     """
 
     steps: range
     body: Sequence[Step]
-    visits: Visits = "new"
     finite: Sequence[Any] = ()
     gappy: Sequence[Any] = ()
+    reach: int | None = None
+    reverse: bool = False
+
+
+class Repeated(NamedTuple):
+    """Phases that an update runs again and again, along `dim`, until an edge is true."""
+
+    dim: str
+    phases: Sequence[Phase]
+    until: Edge
 
 
 class Readout(NamedTuple):
@@ -106,7 +115,7 @@ class StepProgram:
     def __init__(
         self,
         problem: Problem,
-        phases: Sequence[Phase],
+        phases: Sequence[Phase | Repeated],
         data: Mapping[Edge, str],
         load: Callable[[Problem], dict[Edge, Tree]],
         readouts: Mapping[str, Readout],
@@ -135,16 +144,7 @@ class StepProgram:
         inputs = {e: n for e, n in data.items() if needs_inputs and variables[n].kind == "input"}
         self.inputs: dict[range, list[tuple[str, Access]]] = {}
         self.loops: dict[Scan, Phase] = {}
-        for phase in phases:
-            body = (
-                [*phase.body, self._check(phase, inputs)] if phase.visits == "new" else phase.body
-            )
-            reverse, rare = phase.visits == "window", len(phase.steps) == 1
-            if body:
-                self.loops[Scan(TIME, [*map(rings.moved, body)], reverse=reverse, rare=rare)] = (
-                    phase
-                )
-        steps: list[Step] = list(self.loops)
+        steps = self._loops(phases, inputs)
         for dim in reversed(self.batch):
             steps = [Scan(dim, steps)]
         self.runner = Runner(Program(steps, recurring=True))
@@ -157,15 +157,31 @@ class StepProgram:
             for edge, name in inputs.items()
             if edge in rows and all(ref.delay or ref.step is not None for ref in refs[name])
         }
-        self.smooths = any(phase.visits == "window" for phase in phases)
-        self.horizon = max(phase.steps.stop for phase in phases)
-        ends = [phase.steps.stop for phase in phases if phase.steps.stop < self.horizon]
-        starts = [phase.steps.start for phase in phases]
+        once = [phase for phase in phases if isinstance(phase, Phase)]
+        self.smooths = any(phase.reverse for phase in once)
+        self.horizon = max(phase.steps.stop for phase in once)
+        ends = [phase.steps.stop for phase in once if phase.steps.stop < self.horizon]
+        starts = [phase.steps.start for phase in once]
         self.settled = max([*starts, *ends, *(step + 1 for _, step in rings.pinned)])
+        self.settled += max(phase.reach or 0 for phase in once)
         self.interpreted = 0
 
     def __repr__(self) -> str:
         return str(self.runner.program)
+
+    def _loops(self, phases: Sequence[Phase | Repeated], inputs: Mapping[Edge, str]) -> list[Step]:
+        found: list[Step] = []
+        for each in phases:
+            if isinstance(each, Repeated):
+                body = self._loops(each.phases, inputs)
+                found.append(Repeat(each.dim, body, until=self.rings[each.until]))
+                continue
+            checks = [self._check(each, inputs)] if each.reach is None or each.finite else []
+            if body := [*map(self.rings.moved, [*each.body, *checks])]:
+                loop = Scan(TIME, body, reverse=each.reverse, rare=len(each.steps) == 1)
+                found.append(loop)
+                self.loops[loop] = each
+        return found
 
     def _check(self, phase: Phase, inputs: Mapping[Edge, str]) -> Send:
         reads = dict.fromkeys(x for send in Program(phase.body).sends for x in send.reads)

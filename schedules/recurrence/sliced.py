@@ -15,7 +15,14 @@ from factorgraph.layout.sliced.messages import Joint
 from factorgraph.layout.sliced.port_inputs import PortInputs
 from factorgraph.layout.sliced.slices import Query
 from factorgraph.layout.sliced.timeline import CannotStretchError, Timeline, ends
-from factorgraph.schedules.recurrence.program import FOREVER, P, Phase, Readout, StepProgram
+from factorgraph.schedules.recurrence.program import (
+    FOREVER,
+    P,
+    Phase,
+    Readout,
+    Repeated,
+    StepProgram,
+)
 from factorgraph.schedules.recurrence.readings import coefficients
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, Variable
@@ -33,7 +40,7 @@ class SlicedProgram(StepProgram):
     def __init__(
         self,
         problem: Problem,
-        phases: Sequence[Phase],
+        phases: Sequence[Phase | Repeated],
         port_inputs: PortInputs,
         answers: Mapping[str, Answer],
         varying: frozenset[str],

@@ -56,8 +56,6 @@ class Stepper(Generic[P]):
         What a row holds when a step gives it no value.
     limit
         The step at which the graph's own arrays run out.
-    settled
-        The first step from which runs are all alike.
     """
 
     def __init__(
@@ -93,7 +91,6 @@ class Stepper(Generic[P]):
         self.fixed = {key: views[edge] for key, edge in program.fixed.items()}
         self.put_data(RecentData(-1, {}, {}))
         self.limit = sizes[TIME] if readings.ends(problem.template) else FOREVER
-        self.settled = program.settled + recurrence.lag * program.smooths
         self.call: Call | None = None
         effort = max((factor.effort for factor in problem.template.factors), default=1)
         updates = min(INTERPRETED_UPDATES, MANY_SENDS // effort)
@@ -106,6 +103,8 @@ class Stepper(Generic[P]):
         self.idle: dict[Any, Stepper[P]] = {}
         #: How to read the belief about each variable quickly, once it has been asked for.
         self.readers: dict[str, Any] = {}
+        #: The driver's short way through an update, once it has made one.
+        self.fast_path: Any = None
 
     def hurry(self) -> None:
         """Spend no more runs in NumPy waiting to see whether compiling repays itself."""
@@ -131,9 +130,9 @@ class Stepper(Generic[P]):
 
     def aim(self, first: int, t: int) -> None:
         """Make the next run go forward through steps `first` to `t`, and back over the window."""
-        starts = {"new": first, "newest": t, "window": t - self.recurrence.lag}
         for loop, phase in self.program.loops.items():
-            start, stop = max(starts[phase.visits], phase.steps.start), min(t + 1, phase.steps.stop)
+            start = first if phase.reach is None else t - phase.reach
+            start, stop = max(start, phase.steps.start), min(t + 1, phase.steps.stop)
             self.workspace.spans[loop] = range(start, max(start, stop))
         self.buffer[0] = 0.0
         self.recurrence.draw(self, t)
@@ -145,7 +144,7 @@ class Stepper(Generic[P]):
             try:
                 return self._run_compiled()
             except TraceError as error:
-                self.buffer[:], self.call = start, None
+                self.buffer[:], self.call, self.fast_path = start, None, None
                 self.patience = 0 if self.program.runner.recover(error, self.compiled) else -1
         Interpreter(self.program.runner.program, self.workspace).run()
         self.patience -= self.patience > 0

@@ -19,6 +19,8 @@ from factorgraph.variables import TIME
 KEPT = 32
 #: The most absent steps that one update may stand for.
 MOST_ABSENT = 10**6
+#: A date within this share of a step from the next one is taken for it, with no look at a calendar.
+NEARLY = 0.05
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,7 @@ class Dates:
                 return Dates((date,), _first(template, t + 1, date))
             if not date > recent[-1]:
                 raise DataError(f"It is no later than {recent[-1]}. Add to a step with observe().")
-            even = template.clocked and template.period is None
-            even = even or (len(recent) > 1 and date - recent[-1] == recent[-1] - recent[-2])
-            ahead = 1 if even else _steps_to(template, recent, date)
+            ahead = 1 if _follows(template, recent, date) else _steps_to(template, recent, date)
         except (DataError, TypeError) as error:
             raise DataError(f"The row dated {date} does not continue the stream. {error}") from None
         if not t < end + ahead <= t + MOST_ABSENT:
@@ -108,6 +108,10 @@ class Dates:
 
 def between(earlier: Any, later: Any) -> float:
     """Return the time from one stamp to another: in seconds, if they are dates."""
+    if isinstance(later, int | float):
+        return float(later - earlier)
+    if is_a(later, "pandas", "Timestamp") and 1700 < earlier.year <= later.year < 2200:
+        return float((later.value - earlier.value) / 10**9)  # ten times as quick as a Timedelta
     if is_a(later, "pandas", "Period"):
         earlier, later = earlier.start_time, later.start_time
     return clocks.seconds(later - earlier)
@@ -131,6 +135,8 @@ def stamped(template: Template, data: Any, time: Any = None) -> tuple[Any, Any]:
 
         from factorgraph.indexes.calendars import as_times
 
+        if type(time) in (datetime.datetime, np.datetime64) and time == time:
+            return data, pd.Timestamp(time)
         times = None if np.ndim(time) else as_times(pd.Index([time]))
         if times is None or times.hasnans or time in (np.inf, -np.inf):
             raise DataError(f"A time must be one date or one finite number, not {time!r}.")
@@ -177,6 +183,30 @@ def _first(template: Template, t: int, date: Any) -> int:
                 raise DataError(f"The graph's arrays have that date at time {own}, not {t}.")
             return int(own)
     return t
+
+
+def _follows(template: Template, recent: tuple[Any, ...], date: Any) -> bool:
+    """Tell whether a date is plainly one step after the last. If not, its calendar must say."""
+    if template.period is None:
+        if template.clocked or len(recent) < 2:
+            return template.clocked
+        step = between(recent[0], recent[-1]) / (len(recent) - 1)
+    else:
+        step = template.bound("one step", lambda: _one_step(template.period))
+        if isinstance(date, int | float) != isinstance(template.period, int | float):
+            return False
+        if not isinstance(step, int | float):
+            return is_a(date, "pandas", "Timestamp") and recent[-1] + step == date
+    return abs(between(recent[-1], date) - step) < NEARLY * step
+
+
+def _one_step(period: Any) -> Any:
+    """Return a declared step as a number, in seconds for dates, or else as pandas's offset."""
+    if isinstance(period, int | float):
+        return period
+    from factorgraph.indexes.calendars import fixed_period, offset
+
+    return clocks.seconds(fixed) if (fixed := fixed_period(period)) else offset(period)
 
 
 def _steps_to(template: Template, recent: tuple[Any, ...], date: Any) -> int:

@@ -21,7 +21,7 @@ from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.recurrence.snapshot import Snapshot, Steps
 from factorgraph.schedules.recurrence.stepper import Stepper
 from factorgraph.schedules.streaming.base import Opening, Stream
-from factorgraph.schedules.streaming.dates import Dates, between, date_of, stamped
+from factorgraph.schedules.streaming.dates import Dates, between, stamped
 from factorgraph.schedules.streaming.fast_path import FastPath
 from factorgraph.schedules.streaming.replay import StreamUpdate, Window
 from factorgraph.schedules.streaming.varying import CheckedPath, require_valid_step
@@ -87,18 +87,15 @@ class RecurrentStream(Stream):
         time
             The step's time stamp, a date or a number, unless the data carry it.
         """
-        fast, last = self._fast, self.beliefs
-        if time is not None or (self._clocked and not (type(data) is dict and GAP in data)):
-            return self._dated(data, parameters, time, fast)
-        if fast is not None and parameters is None and last is not None:
-            self._fast = None  # so that an interrupt cannot leave a spoilt buffer in use
-            beliefs = fast.run(last.newest + 1, data, last.buffer)
-            if beliefs is not None:
-                self.beliefs, self._fast = beliefs, fast
-                return beliefs
-        if self._clocked or (date := date_of(self.opening.template, data)) is None:
-            return self._advance(self.time + 1, data, parameters, fast)
-        return self._dated(data, parameters, date, fast)
+        fast = self._fast
+        if fast is None or time is not None or parameters is not None or self._clocked:
+            return self._dated(data, parameters, time)
+        self._fast = None  # so that an interrupt cannot leave a spoilt buffer in use
+        beliefs, self._fast = fast.run(self.beliefs, data), fast
+        if beliefs is None:
+            return self._dated(data, None, None)
+        self.beliefs = beliefs
+        return beliefs
 
     def observe(self, data: Any, time: Any = None) -> Snapshot[Any]:
         """Add data to the newest slice, such as the input chosen from its beliefs.
@@ -109,15 +106,17 @@ class RecurrentStream(Stream):
         """
         if self.beliefs is None:
             raise DataError("There is no slice to add to yet. Open one with update().")
-        fast, self._fast = self._fast, None
-        if fast and time is None and (beliefs := fast.observe(self.beliefs, data)) is not None:
-            self.beliefs, self._fast, beliefs.dates = beliefs, fast, self._dates
-            return beliefs
+        if (fast := self._fast) and time is None:
+            self._fast = None
+            beliefs, self._fast = fast.observe(self.beliefs, data), fast
+            if beliefs is not None:
+                self.beliefs, beliefs.dates = beliefs, self._dates
+                return beliefs
         template, now, dates = self.opening.template, self.time, self._dates
         counted, stated = dates.counts_steps(template, time), time is not None
         data, time = stamped(template, data, time)
         if time is None or not (stated or dates.end >= now):
-            return self._advance(now, data, None, fast)
+            return self._advance(now, data)
         step, there = (time, True) if counted else dates.place(template, now, time)
         first = max(now - self.opening.lag, 0)
         if not first <= step <= now - (not there):
@@ -127,11 +126,11 @@ class RecurrentStream(Stream):
                 f"{'too old' if step < first else 'still to come'}. {cure}"
             )
         if there:
-            return self._advance(now, data, None, fast, step)
+            return self._advance(now, data, at=step)
         if not self._clocked:
             raise DataError(f"No step of the stream is dated {time}. Give the number of a step.")
         data = self._with_gap(data, between(dates.at(step), time), step)
-        beliefs = self._advance(now + 1, data, None, fast, step + 1)
+        beliefs = self._advance(now + 1, data, at=step + 1)
         self._dates = beliefs.dates = dates.inserted(step + 1, time)
         return beliefs
 
@@ -159,7 +158,7 @@ class RecurrentStream(Stream):
         _require_room(len(future), stepper.buffer.nbytes)
         recurrence.take_over(stepper, last, redo=False)
         stepper.hold_inputs(now, future)
-        twin.beliefs = stepper.snapshot(now)
+        twin._commit(stepper.snapshot(now), ran=False)
         found = [(twin.update(row), twin.time) for row in future]
         last.stepper.idle[key] = stepper
         return Steps(found, True, times)
@@ -192,9 +191,7 @@ class RecurrentStream(Stream):
             self.beliefs = self._fast = None
         elif isinstance(beliefs, Snapshot) and beliefs.stepper in self._steppers:
             beliefs.stepper.buffer[:], self._dates = beliefs.buffer, beliefs.dates or self._dates
-            self._commit(beliefs, self._fast)
-            if beliefs.stepper.fixed:  # the kernel may recall work on other data of that kind
-                self._fast = None
+            self._commit(beliefs, ran=False)
         else:
             raise ScheduleError("rewind() takes what this stream's update() or observe() returned.")
 
@@ -261,23 +258,32 @@ class RecurrentStream(Stream):
             return data, later, None
         return data, later, dates.gap(template, now, Dates() if date is None else later)
 
-    def _dated(
-        self, data: Any, parameters: Mapping[str, Any] | None, time: Any, fast: FastPath | None
-    ) -> Snapshot[Any]:
+    def _dated(self, data: Any, parameters: Mapping[str, Any] | None, time: Any) -> Snapshot[Any]:
         """Take an empty update for each step that is absent before a slice, and then its own."""
         last, (data, dates, gap) = self.beliefs, self._timed(data, time)
         try:
             while dates is not self._dates and self.time + 1 < dates.end:
-                self.update(self._with_gap(None, gap, self.time))
-            if gap is None:
-                beliefs = self._advance(self.time + 1, data, parameters, fast)
-            else:
-                beliefs = self.update(self._with_gap(data, gap, self.time), parameters)
+                self._next(None, None, gap)
+            beliefs = self._next(data, parameters, gap)
         except BaseException:
-            self.rewind(last)
+            if self.beliefs is not last:
+                self.rewind(last)
             raise
         self._dates = beliefs.dates = dates
         return beliefs
+
+    def _next(
+        self, data: Any, parameters: Mapping[str, Any] | None, gap: float | None
+    ) -> Snapshot[Any]:
+        """Run the next step, whose date is dealt with: by the fast path, if that takes the data."""
+        data = data if gap is None else self._with_gap(data, gap, self.time)
+        if (fast := self._fast) and parameters is None:
+            self._fast = None
+            beliefs, self._fast = fast.run(self.beliefs, fast.unlabelled(data)), fast
+            if beliefs is not None:
+                self.beliefs = beliefs
+                return beliefs
+        return self._advance(self.time + 1, data, parameters)
 
     def _with_gap(self, data: Any, gap: float | None, after: int) -> Any:
         """Return the data of the slice `after` a step, with its length and the inputs it holds."""
@@ -293,34 +299,39 @@ class RecurrentStream(Stream):
         return found
 
     def _advance(
-        self,
-        t: int,
-        data: Any,
-        parameters: Mapping[str, Any] | None,
-        fast: FastPath | None,
-        at: int | None = None,
+        self, t: int, data: Any, parameters: Mapping[str, Any] | None = None, at: int | None = None
     ) -> Snapshot[Any]:
         """Run step `t` with every check. It starts from `beliefs`, so a failure undoes nothing."""
         last, self._fast = self.beliefs, None
         stepper, values = self._loaded(t, data, parameters, at=at)
         again = last is not None and (last.stepper, last.newest) == (stepper, t) and at in (None, t)
-        if last and again and t >= stepper.settled and values.keys() <= stepper.program.deferred:
+        if (
+            last
+            and again
+            and t >= stepper.program.settled
+            and values.keys() <= stepper.program.deferred
+        ):
             stepper.buffer[stepper.carried] = last.buffer[stepper.carried]
-            return self._commit(stepper.snapshot(t, last.before), fast)
+            return self._commit(stepper.snapshot(t, last.before))
         before = stepper.buffer.copy()
         stepper.run()
-        return self._commit(stepper.snapshot(t, before), fast)
+        return self._commit(stepper.snapshot(t, before))
 
-    def _commit(self, beliefs: Snapshot[Any], fast: FastPath | None = None) -> Snapshot[Any]:
-        """Stand at some beliefs, whose stepper holds their buffer. `fast` may be used again."""
-        stepper = beliefs.stepper
+    def _commit(self, beliefs: Snapshot[Any], ran: bool = True) -> Snapshot[Any]:
+        """Stand at some beliefs, whose stepper holds their buffer, and perhaps just `ran` to it."""
+        stepper, template = beliefs.stepper, self.opening.template
         self._steppers.add(stepper)
         self.beliefs, self._fast, beliefs.dates = beliefs, None, self._dates
-        plain = not self.opening.template.read_together  # or each update needs that check
-        if plain and stepper.call is not None and beliefs.newest >= stepper.settled:
-            kind = CheckedPath if self.opening.template.varying else FastPath
-            self._fast = fast if fast and fast.stepper is stepper else kind(stepper)
-            self._fast.skip_first_phases()
+        if stepper.fixed and not ran:  # the kernel may recall its work on other data of that kind
+            return beliefs
+        if (
+            stepper.call
+            and beliefs.newest >= stepper.program.settled
+            and not template.read_together
+        ):
+            fast = stepper.fast_path or (CheckedPath if template.varying else FastPath)(stepper)
+            fast.skip_first_phases()
+            self._fast = stepper.fast_path = fast
         return beliefs
 
     def _loaded(

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from factorgraph.indexes.matching import is_a
 from factorgraph.schedules.recurrence.snapshot import Snapshot
 from factorgraph.schedules.recurrence.stepper import Stepper
 
-_ARRAY, _FLOAT = np.ndarray, np.dtype(float)
+_ARRAY, _FLOAT, _new = np.ndarray, np.dtype(float), object.__new__
 _SCALARS = (float, np.float64, int)
 
 
 class FastPath:
     """Runs one step of a stepper whose buffer is that of the latest beliefs.
 
-    Its methods return the new beliefs, or None to decline, which may leave the buffer spoilt.
+    Its methods return the new beliefs, or None to decline, having changed nothing.
     """
 
     def __init__(self, stepper: Stepper[Any]) -> None:
@@ -30,21 +31,21 @@ class FastPath:
         self._buffer, self._table, self._run = stepper.buffer, call.table, call.run
         self._faults, self._snapshot = stepper.buffer.data, recurrence.snapshot
         self._draw = recurrence.draw if recurrence.random else None
-        self._slots, self._depth = stepper.slots, len(stepper.slots)
-        #: For each place in the ring: the rows of floats, with their shapes, by key.
-        self._floats = [
-            {key: (row, row.shape) for key, row in rows.items() if row.dtype is _FLOAT}
+        self._depth = len(stepper.slots)
+        #: For each place in the ring: its rows by key, and those of floats with their shapes.
+        self._places = [
+            (rows, {key: (row, row.shape) for key, row in rows.items() if row.dtype is _FLOAT})
             for rows in stepper.slots
         ]
         self._limit = min(stepper.limit, program.horizon)
-        #: Each bound of the loops that are still in use, with its distance from the newest step.
-        self._bounds: list[tuple[int, int]] = []
+        #: The bounds of each loop that is still in use, and how far back it reaches.
+        self._bounds: list[tuple[int, int, int]] = []
         #: The bounds of the loops that the stream has left behind.
         self._past: list[int] = []
         for loop, phase in program.loops.items():
             start, stop = call.bounds(loop)
             if phase.steps.stop == program.horizon:
-                self._bounds += [(start, -recurrence.lag * (phase.visits == "window")), (stop, 1)]
+                self._bounds.append((start, stop, phase.reach or 0))
             else:
                 self._past += [start, stop]
         variables = problem.template.variables
@@ -54,6 +55,12 @@ class FastPath:
             for name in named
             if variables[name].kind == "discrete"
         }
+        #: The dimensions of each real's data, and the labels of the last.
+        self._labels = {
+            name: ((*program.rows[name].dims[1:], name), list(variables[name].labels))
+            for name in named
+            if name not in self._codes
+        }
         self._required = {name for name in self._codes if problem.complete(name)}
         self._deferred = program.deferred
 
@@ -62,15 +69,13 @@ class FastPath:
         for i in self._past:
             self._table[i] = 0
 
-    def run(
-        self, t: int, data: Any, before: np.ndarray, fresh: bool = True
-    ) -> Snapshot[Any] | None:
-        """Run step `t` on some data, from the buffer `before`. A `fresh` step has no others."""
+    def run(self, last: Any, data: Any, again: bool = False) -> Snapshot[Any] | None:
+        """Run the step after the `last` beliefs on some data, or their own step `again` on none."""
+        t = last.newest + 1 - again
         if type(data) is not dict or t >= self._limit:
-            return None if data is not None else self.run(t, {}, before)
-        place = t % self._depth
-        rows, floats = self._slots[place], self._floats[place]
-        if fresh and len(data) != len(rows):
+            return None if data is not None else self.run(last, {})
+        rows, floats = self._places[t % self._depth]
+        if len(data) != len(rows) and not again:
             if not self._required <= data.keys():
                 return None
             blanks = self.stepper.blanks
@@ -82,44 +87,75 @@ class FastPath:
             if type(value) is _ARRAY and value.dtype is _FLOAT and name in floats:
                 row, shape = floats[name]
                 if value.shape != shape:
-                    return None
+                    return self.decline(last)
                 row[...] = value
+            elif value is None and name in rows and name not in self._required:
+                rows[name][...] = self.stepper.blanks[name]
             elif name not in rows or not self._put(name, rows[name], value):
-                return None
+                return self.decline(last)
         table = self._table
-        for i, ahead in self._bounds:
-            table[i] = t + ahead
+        for start, stop, reach in self._bounds:
+            table[start], table[stop] = t - reach, t + 1
         if self._draw is not None:
             self._draw(self.stepper, t)
         try:
             self._run()
         except Exception:  # from the audit of a user's function, which the checked way repeats
-            return None
-        return (
-            None
-            if self._faults[0]
-            else self._snapshot(self.stepper, t, self._buffer.copy(), before)
-        )
+            return self.decline(last)
+        if self._faults[0]:
+            return self.decline(last)
+        found = _new(self._snapshot)  # as its constructor does, which would take a tenth longer
+        found.stepper, found.newest, found.buffer = self.stepper, t, self._buffer.copy()
+        found.before = last.before if again else last.buffer
+        return found
 
     def observe(self, last: Snapshot[Any], data: Any) -> Snapshot[Any] | None:
         """Add whole values to the newest step, and run it again if it reads them."""
-        t, rows = last.newest, self._slots[last.newest % self._depth]
+        t, rows = last.newest, self._places[last.newest % self._depth][0]
         if type(data) is not dict:
             return None
         for name, value in data.items():
             if (row := rows.get(name)) is None:
-                return None
-            if type(value) is np.ndarray and value.dtype is _FLOAT and value.shape == row.shape:
+                return self.decline(last)
+            if type(value) is _ARRAY and value.dtype is _FLOAT and value.shape == row.shape:
                 row[...] = value
             elif not self._put(name, row, value):
-                return None
+                return self.decline(last)
             if not math.isfinite(sum(row.ravel().tolist())):
-                return None
+                return self.decline(last)
         if self._deferred >= data.keys():
             return self._snapshot(self.stepper, t, self._buffer.copy(), last.before)
         carried = self.stepper.carried
         self._buffer[carried] = last.before[carried]
-        return self.run(t, {}, last.before, fresh=False)
+        return self.run(last, {}, again=True)
+
+    def decline(self, last: Snapshot[Any]) -> Snapshot[Any] | None:
+        """Put back the buffer of the `last` beliefs, and return None."""
+        self._buffer[:] = last.buffer
+        return None
+
+    def unlabelled(self, data: Any) -> Any:
+        """Return data with their labels taken off, wherever those are in the stream's own order."""
+        if is_a(data, "pandas", "Series"):
+            return dict(zip(data.index.tolist(), data.tolist(), strict=True))
+        if type(data) is not dict:
+            return data
+        return {name: self._values(name, value) for name, value in data.items()}
+
+    def _values(self, name: str, value: Any) -> Any:
+        if type(value) is _ARRAY or name not in self._labels:
+            return value
+        dims, labels = self._labels[name]
+        if is_a(value, "pandas", "Series"):
+            return value.values if len(dims) == 1 and value.index.tolist() == labels else value
+        if not is_a(value, "xarray", "DataArray") or value.dims not in (dims, dims[:-1]):
+            return value
+        coords = self.stepper.problem.axes.coords
+        for dim, index in value.xindexes.items():
+            own = index.to_pandas_index()
+            if not (own.tolist() == labels if dim == name else own.equals(coords.get(dim))):
+                return value
+        return value.values if value.dims == dims else value.values[..., None]
 
     def _put(self, name: str, row: np.ndarray, value: Any) -> bool:
         if name in self._codes:

@@ -52,25 +52,23 @@ class CheckedPath(FastPath):
         self._separate = len(dict(self._read)) == len(self._read)
         self._ranges: list[tuple[float, float]] = []
 
-    def run(
-        self, t: int, data: Any, before: np.ndarray, fresh: bool = True
-    ) -> Snapshot[Any] | None:
+    def run(self, last: Any, data: Any, again: bool = False) -> Snapshot[Any] | None:
         """As for any fast path."""
-        found, now = super().run(t, data, before, fresh), []
+        if (found := super().run(last, data, again)) is None:
+            return None
+        t, now = found.newest, []
         for name, lag in self._read:
-            now += self._slots[(t - lag) % self._depth][name].ravel().tolist()
+            now += self._places[(t - lag) % self._depth][0][name].ravel().tolist()
         for (low, high), value in zip(self._ranges, now, strict=False):
             if not low <= value <= high:
                 break
         else:
             if len(self._ranges) == len(now):
                 return found
-        if found is None:
-            return None
         try:
             require_valid_step(self.stepper, t)
         except DataError:
-            return None
+            return self.decline(last)
         if self._separate:
             pairs = zip(self._ranges or zip(now, now, strict=True), now, strict=True)
             self._ranges = [(min(low, x), max(high, x)) for (low, high), x in pairs]

@@ -194,3 +194,13 @@ def test_a_stream_follows_the_dates_of_its_rows(as_row, how, tmp_path):
         with pytest.raises(fg.DataError, match="does not continue"):
             stream.update(as_row(LOG.index[3]))
         assert stream.time == time
+
+
+def test_a_stream_does_not_take_a_gap_as_long_as_the_weekend_for_one_business_day():
+    live, strict = (fg.stream(walk(step), compiled=False) for step in ("B", None))
+    for day in pd.bdate_range("2024-01-01", "2024-01-08"):
+        live.update({"y": 1.0}, time=day), strict.update({"y": 1.0}, time=day)
+    thursday = pd.Timestamp("2024-01-11")
+    assert live.update({"y": 1.0}, time=thursday).time == 8
+    with pytest.raises(fg.DataError, match="does not continue"):
+        strict.update({"y": 1.0}, time=thursday)

@@ -1,5 +1,7 @@
 """Poisson, Binomial and StudentT, against fine grids, SciPy and other libraries."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -473,3 +475,21 @@ def test_a_smoother_refines_counts_under_hidden_modes():
     logs = np.log(0.7 * each[0] + 0.3 * each[1] + 1e-300)
     expected = on_a_grid(xs, stats.norm.pdf(xs, 0, 10), stats.norm(0, 0.1**0.5).pdf, logs)
     assert_near(fg.infer(g, {"y": y}, compiled=False), expected, 0.05, 0.1)
+
+
+def test_a_lagged_stream_matches_leading_zeros_again_as_the_smoother_does():
+    g, y = (
+        level(Poisson, prior=100.0, noise=0.01),
+        [0.0, 0, 0, 0, 0, 3, 5, 2, 6, 4, 3, 5, 7, 2, 4, 4],
+    )
+    live = fg.stream(g, lag=1, compiled=True)
+    for count in y:
+        beliefs = live.update({"y": count})
+    whole = fg.infer(g, {"y": y}, compiled=False)
+    assert beliefs.converged
+    assert (
+        abs(beliefs.window["x"].values - whole["x"].values[-2:]) < 0.01 * whole["x"].std[-1].item()
+    ).all()
+    assert np.isclose(beliefs.log_evidence, whole.log_evidence, atol=0.01)
+    twins = live, pickle.loads(pickle.dumps(live))
+    assert len({each.update({"y": 0.0})["x"].values.item() for each in twins}) == 1

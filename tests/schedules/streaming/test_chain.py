@@ -1,6 +1,7 @@
 """Streams against the batch passes on each prefix of the data, and against the dense oracle."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -178,3 +179,32 @@ def test_joint_and_per_mode_beliefs(lag):
         live.update()
     with pytest.raises(fg.GraphError, match="has not kept x"):
         live.beliefs.joint(x, x.lag(5))
+
+
+def test_a_settled_covariance_is_kept_and_changes_no_answer():
+    rng, n = np.random.default_rng(0), 5
+    A, C = 0.6 * np.linalg.qr(rng.normal(size=(n, n)))[0], rng.normal(size=(2, n))
+    g = fg.Graph()
+    x, y = g.real("x", n, over="time"), g.real("y", 2, over="time")
+    g.add(Normal(x.first, 0, 1), Normal(x, A @ x.prev, 1), Normal(y, C @ x, fg.Parameter("R", 1)))
+    data = rng.normal(size=(120, 2))
+    data[60, 0] = data[61] = np.nan
+    live, other = (fg.stream(g, parameters={"R": R}, compiled=True) for R in (1, 9))
+    seen, mean, cov = [], np.zeros(n), np.eye(n)
+    for t, row in enumerate(data):
+        seen.append(live.update({"y": row}))
+        other.update({"y": row})  # it shares the kernel, and must share nothing else
+        mean, cov = (A @ mean, A @ cov @ A.T + np.eye(n)) if t else (mean, cov)
+        H = C[~np.isnan(row)]
+        gain = cov @ H.T @ np.linalg.inv(H @ cov @ H.T + np.eye(len(H)))
+        mean, cov = mean + gain @ (row[~np.isnan(row)] - H @ mean), cov - gain @ H @ cov
+        np.testing.assert_allclose(seen[-1]["x"].values, mean, atol=1e-12)
+        np.testing.assert_allclose(seen[-1]["x"].cov, cov, atol=1e-12)
+    assert all((each["x"].cov == seen[59]["x"].cov).all() for each in seen[50:59])
+    for t in (59, 3, *range(14, 40, 2), 70, 110):  # before, while and after it settles
+        live.rewind(seen[t])
+        for each in (pickle.loads(pickle.dumps(live)), live):
+            for row in data[t + 1 : t + 9]:
+                again = each.update({"y": row})
+            assert (again["x"].values == seen[t + 8]["x"].values).all()
+            assert (again["x"].cov.values == seen[t + 8]["x"].cov.values).all()

@@ -156,10 +156,14 @@ def test_readings_as_users_have_them(cart, compiled):
         np.array([1, 2], np.float32),
         np.array([1.0, 0.0, 2.0])[::2],
         pd.Series({"vel": 2.0, "pos": 1.0}),
+        pd.Series({"pos": 1.0, "vel": 2.0}),
+        xr.DataArray([1.0, 2.0], {"y": ["pos", "vel"]}),
         {"vel": 2.0, "pos": 1.0},
         xr.DataArray([2.0, 1.0], {"y": ["vel", "pos"]}),
     ):
         close(running(cart, compiled=compiled).update({"y": reading})["x"], expected)
+    blank, absent = (running(cart, compiled=compiled).update(x) for x in ({"y": None}, None))
+    assert (blank["x"].values == absent["x"].values).all()
 
 
 def test_quick_beliefs_are_ordinary_and_independent(cart):

@@ -232,8 +232,8 @@ def _coordinate(dim: str, labels: Any, _: str = "") -> tuple["xr.Variable", "xr.
         labels = pd.Index(
             labels, tupleize_cols=False, dtype=object if isinstance(labels[0], str) else None
         )
-    made = xr.Coordinates({dim: labels.rename(dim)})
-    return made.variables[dim], made.xindexes[dim]
+    index = xr.indexes.PandasIndex(labels.rename(dim), dim)
+    return index.create_variables()[dim], index
 
 
 # The third argument tells apart labels that compare equal, such as (0, 1) and (False, True).

@@ -92,6 +92,15 @@ def rebuild(like: Tree, new_leaves: Iterable[Any]) -> Tree:
     return apply(lambda _: next(supply), like)
 
 
+def where(test: Array, new: Tree, old: Tree) -> Tree:
+    """Return `new` where a test holds, and else `old`. The test's axes lead those of `old`."""
+
+    def one(x: Array, y: Array) -> Array:
+        return np.where(test[(..., *(None,) * (len(y.shape) - len(test.shape)))], x, y)
+
+    return apply(one, new, old)
+
+
 def kind(dtype: Any) -> type:
     """Return float, int or bool: the type in which the engine holds a NumPy dtype."""
     return {"f": float, "i": int, "u": int, "b": bool}[np.dtype(dtype).kind]

@@ -113,15 +113,6 @@ def scaled(values: Array, logs: Array) -> Array:
     return values * np.exp(np.clip(logs, -2.0, 2.0))
 
 
-def chosen(where: Array, new: Tree, old: Tree) -> Tree:
-    """Return `new` where a test holds and else `old`. The test's axes lead all their arrays."""
-
-    def one(x: Array, y: Array) -> Array:
-        return np.where(where[(..., *(None,) * (len(x.shape) - len(where.shape)))], x, y)
-
-    return tree.apply(one, new, old)
-
-
 def added(first: Tree, *others: Tree) -> Tree:
     """Return the sum of statistics."""
     return tree.apply(lambda x, *more: sum(more, x), first, *others)

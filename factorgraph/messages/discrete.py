@@ -24,6 +24,11 @@ SAFE = 1e-140
 SMALL = 64
 
 
+def agrees(states: Array, reading: Array) -> Array:
+    """Return the log weight that a discrete reading gives some states: zero if it is missing."""
+    return np.where((reading < 0) | (states == reading), 0.0, -np.inf)
+
+
 def align(array: Array, axes: Axes, onto: Axes) -> Array:
     """Return an array whose leading `axes` stand as in `onto`, with length one for the others."""
     if axes == onto:

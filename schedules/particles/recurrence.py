@@ -106,11 +106,8 @@ class ParticleRecurrence(Recurrence[ParticleStep]):
 
     def draw(self, stepper: Stepper[ParticleStep], t: int) -> None:
         """Seed the generators."""
-        binding, rings, arrays = (
-            stepper.program.filter,
-            stepper.program.rings,
-            stepper.workspace.arrays,
-        )
+        binding, rings = stepper.program.filter, stepper.program.rings
+        arrays = stepper.workspace.arrays
         edges = (edge for edge in binding.port_inputs.generators if rings[edge] in arrays)
         states = {edge: arrays[rings[edge]][0] for edge in edges}
         binding.seed_generators(stepper.problem, states, (self.seed, t))
@@ -127,10 +124,8 @@ class ParticleRecurrence(Recurrence[ParticleStep]):
             )
         first = super().take_over(stepper, last, redo)
         if edge := stepper.program.cloud(first - 1):
-            own, source = (
-                stepper.read(stepper.buffer, edge, 0),
-                last.stepper.program.cloud(first - 1),
-            )
+            own = stepper.read(stepper.buffer, edge, 0)
+            source = last.stepper.program.cloud(first - 1)
             assert source is not None
             theirs = last.stepper.read(last.before if redo else last.buffer, source, 0)
             if old != new or theirs.root.size > own.root.size:

@@ -22,7 +22,7 @@ from factorgraph.layout.sliced.grounding import Grounding, Instance, Slot
 from factorgraph.layout.sliced.port_inputs import PortInputs
 from factorgraph.layout.sliced.slices import Frontier, Slice, Slicer
 from factorgraph.layout.walk import parents_first
-from factorgraph.messages.discrete import Axes, align
+from factorgraph.messages.discrete import Axes, agrees, align
 from factorgraph.messages.gaussian import Gaussian, gaussian, stack
 from factorgraph.ports import log_weights
 from factorgraph.results.beliefs import Axis
@@ -81,6 +81,8 @@ class ParticleWork(Sender):
     choices
         All that chance decides in the step and that anything else reads, each with its form for
         one particle: the new modes, and the draws.
+    log_weights
+        The log densities of the step's readings, and in a `Replay` of its choices.
     """
 
     #: What sets its generators apart from those of other passes over the same step.
@@ -94,7 +96,7 @@ class ParticleWork(Sender):
         self.labels = SlotNaming(port_inputs.grounding.template)
         self.vectors: dict[Any, Any] = {}
         self.codes = port_inputs.codes = {}
-        self._log_weights: list[Any] = []
+        self.log_weights: list[Any] = []
         self._purposes = Counter[str]()
         self.choices: list[tuple[Any, Spec]] = []
         modes = self._enumerated()
@@ -115,7 +117,7 @@ class ParticleWork(Sender):
     def weigh(self) -> Edge:
         """Add the send that gives the particles' `rules.Weighed`."""
         rule = functools.partial(rules.weigh, self.axes)
-        return self.send("weights", "weigh", rule, [self._log_weights], Arrays(self._weighed_parts))
+        return self.send("weights", "weigh", rule, [self.log_weights], Arrays(self._weighed_parts))
 
     def random(self, rule: Callable[..., Tree], purposes: Iterable[str], *shape: int) -> Edge:
         """Add a send that draws numbers from generators of its own, a row for each purpose."""
@@ -168,9 +170,7 @@ class ParticleWork(Sender):
         self._arrive(slot, states)
         self.choices.append((states, Spec((), int)))
         if data := self._data(slot):
-            self._log_weights.append(
-                Derived(lambda code: np.where((code < 0) | (states == code), 0.0, -np.inf), data)
-            )
+            self.log_weights.append(Derived(agrees, states, data))
 
     def _apply(self, each: Instance, child: Slot | None) -> None:
         """Give a factor's `child` a value, or with None weigh the particles by the factor."""
@@ -200,7 +200,7 @@ class ParticleWork(Sender):
             )
         read = np.flatnonzero(~self.grounding.unread(slot, self.phase.steps))
         if read.size:  # a gap there must not pass
-            self._log_weights.append(Derived(lambda x: 0.0 * x[read].sum(), data))
+            self.log_weights.append(Derived(lambda x: 0.0 * x[read].sum(), data))
         self._arrive(slot, Derived(Gaussian.of, data))
 
     def _sampled(self, each: Instance, ports: dict[str, Any], spared: str | None) -> dict[str, Any]:
@@ -271,7 +271,7 @@ class ParticleWork(Sender):
     ) -> Edge:
         edge = self.send(str(each), label, rule, args, Arrays(self._moved_parts), each.factor)
         if weighs and rule is not rules.sample:
-            self._log_weights.append(part(edge, "log_weight"))
+            self.log_weights.append(part(edge, "log_weight"))
         if rule in (rules.sample, rules.read, rules.impose):
             self.vectors |= {k: Derived(lambda x, k=k: x.vectors[k], edge) for k in self.vectors}
         return edge
@@ -308,11 +308,6 @@ class Replay(ParticleWork):
     def __init__(self, tag: str, given: Any, *args: Any) -> None:
         self.tag, self._given, self.supports = tag, given, list[Any]()
         super().__init__(*args)
-
-    @property
-    def log_weights(self) -> list[Any]:
-        """The log densities of the step's readings and choices."""
-        return self._log_weights
 
     def moved(self, name: str, label: str, rule: Any, args: list[Any]) -> Edge:
         """Add a send of ``rule(*args, vectors)``, whose result has the vectors from then on."""

@@ -10,12 +10,12 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from factorgraph.data.problem import Problem
+from factorgraph.engine import tree
 from factorgraph.engine.program import Access, Edge, Index, Scan, Send, Shift, Step
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import Derived, wire
@@ -69,10 +69,6 @@ class BackwardSimulation(ParticleBinding):
             frontier, self._cloud(frontier, "particles", (self.grounding.along,))
         )
 
-    def load(self, problem: Problem) -> Workspace:
-        """Return a workspace that holds a problem's data and numbers, and fresh generators."""
-        return super().load(replace(problem, axes=problem.axes.replaced(PROPOSAL, PROPOSALS)))
-
     def result(self, problem: Problem, workspace: Workspace) -> "PathPosterior":
         """Return the posterior."""
         return PathPosterior(problem, self, workspace)
@@ -80,6 +76,7 @@ class BackwardSimulation(ParticleBinding):
     def _passes(self) -> list[Step]:
         self._edges: dict[Any, Edge] = {}
         self._forms: dict[range, tuple[Spec, ...]] = {}
+        self.sizes[PROPOSAL] = PROPOSALS
         line, final = self.timeline, self.phases[-1].after
         both = list(zip(self.phases, self.earlier, strict=True))
 
@@ -91,17 +88,7 @@ class BackwardSimulation(ParticleBinding):
         steps.append(line.scan(range(line.length - 1, line.length), self._ends(final)))
         steps += [*sweep(self._simulate, reverse=True), *sweep(self._filter_again)]
         if final.reals:
-            steps.append(
-                self.at_end(
-                    Send(
-                        "start back",
-                        _same,
-                        [self.cloud(final)],
-                        self._smoothed(final),
-                        bookkeeping=True,
-                    )
-                )
-            )
+            steps.append(self.at_end(_copy("start back", self.cloud(final), self._smoothed(final))))
         return steps + sweep(self._smooth, reverse=True)
 
     def _before(self, frontier: Frontier) -> Access:
@@ -146,12 +133,8 @@ class BackwardSimulation(ParticleBinding):
         return work.sends
 
     def _simulate(self, phase: Slice, earlier: Frontier) -> list[Step]:
-        count, lineage, after, before = (
-            self.particles.size,
-            self._lineage(phase),
-            phase.after,
-            phase.before,
-        )
+        count, after, before = self.particles.size, phase.after, phase.before
+        lineage = self._lineage(phase)
         here, steps = self._end(after), list[Step]()
         if path := self._path(phase):
             steps.append(wire("follow", _followed, [lineage, here], path))
@@ -181,7 +164,7 @@ class BackwardSimulation(ParticleBinding):
         args = [Index(PROPOSAL), chances, logs, work.supports, own, found, held]
         work.sends.append(wire("accept or refuse", _accepted, args, (found, held)))
         steps.append(Scan(PROPOSAL, needed(work.sends)))
-        return [*steps, Send("step back", _same, [found], self._end(earlier), bookkeeping=True)]
+        return [*steps, _copy("step back", found, self._end(earlier))]
 
     def _filter_again(self, phase: Slice, earlier: Frontier) -> list[Send]:
         if phase.after == Frontier():
@@ -282,8 +265,8 @@ class PathPosterior(ParticlePosterior):
         return super().within(asked)
 
 
-def _same(message: Any) -> Any:
-    return message
+def _copy(label: str, source: Edge, target: Edge) -> Send:
+    return Send(label, lambda message: message, [source], target, bookkeeping=True)
 
 
 def _resample(
@@ -291,9 +274,8 @@ def _resample(
 ) -> tuple[Cloud, Lineage]:
     chosen, lead = rules.survivors(shares, chance), shares.shape
     kept = (rules.taken(lead, chosen, x, rank) for x, rank in zip(choices, ranks, strict=True))
-    return rules.among(lead, chosen, rules.packed(*frontier)), Lineage(
-        chosen % lead[-1], tuple(kept)
-    )
+    lineage = Lineage(chosen % lead[-1], tuple(kept))
+    return rules.among(lead, chosen, rules.packed(*frontier)), lineage
 
 
 def _equal_shares(paths: PathEnd) -> Array:
@@ -351,14 +333,7 @@ def _accepted(
     better = (
         (np.log(chances[1]) < log_weight - held[0]) & (support == held[1]) & (held[0] > -np.inf)
     )
-    take = (turn == 0) | better
-    pairs = zip(proposal.codes, old.codes, strict=True)
-    found = PathEnd(
-        np.where(take, proposal.particle, old.particle),
-        tuple(np.where(take, new, kept) for new, kept in pairs),
-        np.where(take[:, None], proposal.value, old.value),
-    )
-    return found, (np.where(take, log_weight, held[0]), np.where(take, support, held[1]))
+    return tree.where((turn == 0) | better, (proposal, (log_weight, support)), (old, held))
 
 
 def _value(codes: Sequence[Array], vector: Gaussian) -> Array:

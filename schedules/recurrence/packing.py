@@ -8,7 +8,7 @@ import numpy as np
 from factorgraph import memory
 from factorgraph.engine import tree
 from factorgraph.engine.program import Edge
-from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.tree import Tree
 from factorgraph.engine.workspace import full_shape
 from factorgraph.variables import TIME
 
@@ -39,8 +39,6 @@ class Packing:
 
     def at(self, buffer: np.ndarray, edge: Edge, t: int) -> Tree:
         """Return views of an edge's message at step `t`, which its ring must still hold."""
-
-        def row(array: Array) -> Array:
-            return array[t % len(array), ...] if TIME in edge.dims else array
-
-        return tree.apply(row, self.arrays(buffer, edge))
+        found = [np.ndarray(shape, of, buffer, 8 * at) for at, shape, of in self.places[edge]]
+        rows = (array[t % len(array), ...] for array in found) if TIME in edge.dims else found
+        return tree.rebuild(edge.like, rows)

@@ -119,8 +119,9 @@ def aligned(problem: Problem, given: Mapping[str, series.Series]) -> dict[str, n
 def overridden(problem: Problem, parameters: Mapping[str, Any]) -> Problem:
     """Return a problem without data in which some parameters have other values, for one step."""
     template = problem.template
-    template.overrides(parameters)
-    for which in coefficients(template):
+    if not isinstance(parameters, Mapping):
+        template.overrides(parameters)  # which refuses them
+    for _, which in template.labelled:
         names = [each.name for each in which.parameters if each.name in parameters]
         if names and TIME in which.values.dims:
             raise GraphError(

@@ -18,7 +18,7 @@ from factorgraph.engine import linalg, tree
 from factorgraph.engine.program import Edge
 from factorgraph.engine.tree import Spec, Tree
 from factorgraph.engine.workspace import Workspace
-from factorgraph.messages.conjugate import Conjugate, chosen
+from factorgraph.messages.conjugate import Conjugate
 from factorgraph.schedules.variational.binding import Sweeps
 
 #: How many of the latest steps the curvature is estimated from.
@@ -100,7 +100,7 @@ class _Search:
             convex = curvature.learn(better, changes[..., moving])
             stuck = ~better & curvature.empty & (length <= 1)  # even a plain sweep gains nothing
             finished = stuck | (~(gain >= tol) & ~(promised >= 2 * tol))
-            best = trial if better.all() else chosen(better, trial, best)
+            best = trial if better.all() else tree.where(better, trial, best)
             energies.append(np.where(active, best.energy, np.nan))
             # Where the slope steepens there is no curvature to learn, so the steps just grow.
             length = np.where(better, length / SHRINK, length * SHRINK)

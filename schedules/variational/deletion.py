@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.messages.conjugate import chosen
+from factorgraph.engine import tree
 from factorgraph.schedules.variational import starts
 from factorgraph.schedules.variational.parameters import random_port
 from factorgraph.schedules.variational.posterior import VariationalPosterior
@@ -44,5 +44,5 @@ def thinned(post: VariationalPosterior, names: list[str], resume: Resume) -> dic
             logs = np.expand_dims(barred * np.log(starts.FLOOR), over)
             trial = resume(beliefs, TRIAL_SWEEPS, {name: logs})
             better = (trial.final < energy - GAIN) & post.settled & (rank < used.sum(-1) - 1)
-            beliefs, energy = chosen(better, (trial.parameters, trial.final), (beliefs, energy))
+            beliefs, energy = tree.where(better, (trial.parameters, trial.final), (beliefs, energy))
     return beliefs

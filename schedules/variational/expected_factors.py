@@ -262,7 +262,7 @@ class BeliefInputs(PortInputs):
         slot = instance.options[factor.leaf][0].slot
         flags = {"present": self._present(slot)}
         if factor.parameter.by_response and slot.name in self.grounding.observed:
-            flags["seen"] = Derived(lambda reading: ~np.isnan(reading), self.data(slot))
+            flags["seen"] = Derived(seen_in, self.data(slot))
         return flags
 
     def members(self, belief: Conjugate, index: Array) -> Conjugate:
@@ -286,13 +286,9 @@ class BeliefInputs(PortInputs):
     def _present(self, slot: Slot) -> Derived:
         if slot.name not in self.grounding.observed:
             return Derived(lambda: np.False_)
-        test: Callable[[Array], Array] = _any_seen if self.grounding.is_real(slot) else _state_seen
-        return Derived(test, self.data(slot))
+        return Derived(lambda reading: seen_in(reading).any(), self.data(slot))
 
 
-def _any_seen(reading: Array) -> Array:
-    return (~np.isnan(reading)).any()
-
-
-def _state_seen(code: Array) -> Array:
-    return code >= 0
+def seen_in(reading: Array) -> Array:
+    """Tell which entries of a real or a discrete reading are there."""
+    return ~np.isnan(reading) if reading.dtype == float else reading >= 0

@@ -1,5 +1,6 @@
 """The random parameters of a graph: their priors, the factors that read them, and their labels."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -125,7 +126,7 @@ class RandomParameter:
         """Label a belief whose arrays lead with the batch and then the members."""
         lead = (*(axes.sizes[dim] for dim in batch), *self.plates.values())
         values = tree.apply(lambda x: x.reshape(lead + x.shape[len(batch) + 1 :]), values)
-        return ParameterBelief((*batch, *self.plates), axes, self.name, values, self._roles())
+        return ParameterBelief((*batch, *self.plates), axes, self.name, values, self._roles)
 
     def label(self, message: Conjugate) -> "xr.Dataset":
         """Label a belief about every member."""
@@ -133,6 +134,7 @@ class RandomParameter:
         axes.sizes = dict(self.plates)
         return self.belief(message, (), axes).to_dataset()
 
+    @functools.cached_property
     def _roles(self) -> dict[str, Axis]:
         reader = self.readers[0]
         child, name = reader.defines, "response"

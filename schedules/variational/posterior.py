@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
+from factorgraph.engine import tree
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, GraphError, inner_iterations, warn_unconverged
-from factorgraph.messages.conjugate import Conjugate, chosen
+from factorgraph.messages.conjugate import Conjugate
 from factorgraph.results.beliefs import Axis, labelled
 from factorgraph.results.forecast import forecast
 from factorgraph.results.posterior import PerProblem, Posterior
@@ -87,7 +88,7 @@ class VariationalPosterior(Posterior):
         self.history = np.where(earlier.settled[..., None], np.nan, self.history)
         for name in ("parameters", "marginals", "final", "settled"):
             setattr(
-                self, name, chosen(earlier.settled, getattr(earlier, name), getattr(self, name))
+                self, name, tree.where(earlier.settled, getattr(earlier, name), getattr(self, name))
             )
         self.converged = bool(self.settled.all())
 

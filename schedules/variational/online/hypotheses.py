@@ -23,7 +23,7 @@ from factorgraph.layout.sliced.grounding import Grounding, Instance, Slot
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.layout.wrapper import layers
 from factorgraph.messages.conjugate import Conjugate
-from factorgraph.messages.discrete import Axes, align
+from factorgraph.messages.discrete import Axes, agrees, align
 from factorgraph.results.beliefs import Axis
 from factorgraph.schedules.recurrence import sliced
 from factorgraph.schedules.variational import starts
@@ -226,9 +226,7 @@ class BranchingUpdates(Updates):
                 wire("log density", lambda x: x + np.zeros(shape(modes)), [density], scores[-1]),
             ]
         for slot in self._others:
-            scores.append(
-                Derived(rules.agrees, port_inputs.states(slot, modes), port_inputs.data(slot))
-            )
+            scores.append(Derived(agrees, port_inputs.states(slot, modes), port_inputs.data(slot)))
         readers = (e for e in active if expected_factor(e.factor) and child_of(e) != self.chain)
         learning = any(self.chain in each.discretes for each in readers)
         rule = functools.partial(rules.branch, shape(modes), learning, t > 0)
@@ -281,10 +279,8 @@ class BranchingUpdates(Updates):
             if factor is None or factor.parameter is not memory.parameter:
                 continue
             if self._reals and each.reals:
-                lesson, given = (
-                    functools.partial(rules.filtered_lesson, self._reals.names[each]),
-                    corrections,
-                )
+                lesson = functools.partial(rules.filtered_lesson, self._reals.names[each])
+                given = corrections
             else:
                 given = port_inputs.ports(each, modes, {})
                 del given[factor.port]  # the belief is the parent's, which the rule looks up itself
@@ -293,10 +289,8 @@ class BranchingUpdates(Updates):
         # Only the members that learn need solving again, unless all of them forget.
         all_forget = self.role != "prediction" and not memory.weighted
         args = [memory.prior, memory.belief, memory.statistics, memory.forgetting, parents, lessons]
-        outputs, rule = (
-            (memory.belief, memory.statistics),
-            functools.partial(rules.learn, all_forget),
-        )
+        rule = functools.partial(rules.learn, all_forget)
+        outputs = memory.belief, memory.statistics
         return wire("inherit, and learn", rule, args, outputs, source=memory.parameter.node)
 
     def _review(self, usage: Edge, parents: Edge) -> Send:

@@ -16,9 +16,7 @@ from factorgraph.messages.conjugate import Conjugate, added, weighted
 from factorgraph.messages.discrete import Axes, Weights
 from factorgraph.messages.gaussian import Moments
 from factorgraph.schedules.collapse import Prune
-from factorgraph.schedules.variational.expected_factors import (
-    ExpectedFactor,
-)
+from factorgraph.schedules.variational.expected_factors import ExpectedFactor
 from factorgraph.schedules.variational.online import merging
 from factorgraph.schedules.variational.online.dual_filter import Correction
 
@@ -98,11 +96,6 @@ def filtered_lesson(name: str, found: Mapping[str, Any], member: Array) -> Lesso
 def open_count(paths: HypothesisStates, label: Array) -> Array:
     """Return how many states each hypothesis has open. Data that name a state open it."""
     return np.maximum(paths.opened, label + 1)
-
-
-def agrees(state: Array, label: Array) -> Array:
-    """Return the log weight of states, given data that may name one."""
-    return np.where((label < 0) | (state == label), 0.0, -np.inf)
 
 
 def branch(

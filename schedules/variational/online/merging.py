@@ -45,11 +45,7 @@ def reviewed(
         state, left, found = _merged(merge, paths, left, priors, learned)
         vacated = (left == 0) & (usage > 0)
         found = [
-            tree.apply(
-                lambda old, new: np.where(_like(vacated, old), new, old),
-                members,
-                Members(prior, prior.no_statistics()),
-            )
+            tree.where(vacated, Members(prior, prior.no_statistics()), members)
             for prior, members in zip(priors, found, strict=True)
         ]
         opened = np.where(left > 0, states + 1, 0).max(-1)
@@ -88,7 +84,3 @@ def _merged(
     pair = alike[:, None] & ((states == own[:, None]) | (states == other[:, None]))
     usage = np.where(kept, (mine + its)[:, None], np.where(pair, 0.0, usage))
     return state, usage, tree.apply(lambda old, new: put(kept, old, new), list(learned), pooled)
-
-
-def _like(mask: Array, array: Array) -> Array:
-    return mask.reshape(mask.shape + (1,) * (len(array.shape) - 2))

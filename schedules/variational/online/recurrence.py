@@ -223,13 +223,8 @@ class OnlineRecurrence(Recurrence[OnlineStep]):
                 places = [stepper.read(stepper.buffer, x, 0) for x in (b.belief, b.statistics)]
                 tree.apply(np.copyto, places, [belief, belief.split(theirs(a.statistics, 0))])
         if first and isinstance(old, SoftUpdates) and isinstance(new, SoftUpdates):
-            _take_frontier(
-                stepper,
-                last,
-                leaving(old.chain, first - 1),
-                leaving(new.chain, first - 1),
-                first - 1,
-            )
+            edges = leaving(old.chain, first - 1), leaving(new.chain, first - 1)
+            _take_frontier(stepper, last, *edges, first - 1)
         return first
 
     def fault(self, stepper: Stepper[OnlineStep], t: int) -> FactorGraphError:

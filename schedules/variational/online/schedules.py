@@ -164,9 +164,8 @@ class Hypotheses(Online):
     def divisible(self, problem: Problem) -> list[str]:
         """Leave out those that only the filter of hidden reals reads, which takes any gaps."""
         template = problem.template
-        hidden = {n for n, v in template.variables.items() if v.kind == "real"} - {
-            *problem.observed
-        }
+        reals = {name for name, variable in template.variables.items() if variable.kind == "real"}
+        hidden = reals - problem.observed.keys()
         reads = [{ref.variable.name for ref in factor.refs} for factor in template.factors]
         unfiltered = {name for names in reads if hidden.isdisjoint(names) for name in names}
         return [name for name in super().divisible(problem) if name in unfiltered]

@@ -34,6 +34,7 @@ from factorgraph.schedules.variational.expected_factors import (
     expected_factor,
     hidden_reals,
     is_leaf,
+    seen_in,
     with_expected_factors,
     with_factors,
 )
@@ -109,7 +110,7 @@ class Partial(Skippable):
 
     def usable(self, whole: Array, ports: Mapping[str, Array]) -> Array:
         """Tell whether the real ports that must be whole are, and the others hold anything."""
-        tests = [_seen(x).any() if k in self.open else _seen(x).all() for k, x in ports.items()]
+        tests = [seen_in(x).any() if k in self.open else seen_in(x).all() for k, x in ports.items()]
         return whole | functools.reduce(np.logical_and, tests, np.True_)
 
     def log_density(self, whole: Array, **ports: Any) -> Array:
@@ -119,7 +120,7 @@ class Partial(Skippable):
         (child,), (rule, forward) = self.open, self.original.predictor(given=True)
         out = ports[child] if rule == "forward_given" else ports.pop(child)
         predicted = forward(**ports)
-        update = condition(predicted - np.where(_seen(out), out, 0.0), seen=_seen(out))
+        update = condition(predicted - np.where(seen_in(out), out, 0.0), seen=seen_in(out))
         return np.where(whole, update.log_likelihood, 0.0)
 
 
@@ -176,7 +177,7 @@ class OnlineInputs(BeliefInputs):
             return Derived(lambda xs: ~_whole(xs), list(readings.values()))
         exact = isinstance(factor, Partial) and factor.conjugate and factor.open
         needed = [x for slot, x in readings.items() if not (exact and slot == child)]
-        return Derived(lambda xs, x: ~_whole(xs) & _seen(x).any(), needed, readings[child])
+        return Derived(lambda xs, x: ~_whole(xs) & seen_in(x).any(), needed, readings[child])
 
     def _readings(self, instance: Instance) -> dict[Any, Any]:
         variables = self.grounding.template.variables
@@ -320,16 +321,8 @@ class Updates(ABC):
     def recall(self) -> tuple[dict[str, Edge], list[Send]]:
         """Return local edges for the beliefs that a step starts from, and the sends to them."""
         edges = {n: Edge(f"before({n})", view=m.belief.view) for n, m in self.memories.items()}
-        return edges, [
-            wire(
-                "recall",
-                lambda belief: belief,
-                [self.memories[name].belief],
-                edge,
-                bookkeeping=True,
-            )
-            for name, edge in edges.items()
-        ]
+        copy = functools.partial(wire, "recall", lambda belief: belief, bookkeeping=True)
+        return edges, [copy([self.memories[name].belief], edge) for name, edge in edges.items()]
 
     def _evidence(self, problem: Problem, factor: Factor, parameter: RandomParameter) -> Evidence:
         passive = parameter.name in self.how.passive
@@ -347,12 +340,8 @@ def deciders(template: Template) -> list[Factor]:
     return [factor for factor in template.all_factors if factor.has.decide]
 
 
-def _seen(reading: Array) -> Array:
-    return ~np.isnan(reading) if reading.dtype == float else reading >= 0
-
-
 def _whole(readings: Sequence[Array]) -> Array:
-    return functools.reduce(np.logical_and, [_seen(x).all() for x in readings], np.True_)
+    return functools.reduce(np.logical_and, [seen_in(x).all() for x in readings], np.True_)
 
 
 def _timeline(problem: Problem, asked: Questions) -> Timeline:

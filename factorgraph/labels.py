@@ -202,7 +202,7 @@ def _direct() -> _Makers:
         """The same slots, without xarray's slow check on each assignment."""
 
         __slots__ = ()
-        __setattr__ = object.__setattr__
+        __setattr__ = object.__setattr__  # type: ignore[assignment]
 
     new, variable_type, array_type = object.__new__, xr.Variable, xr.DataArray
 

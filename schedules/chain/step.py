@@ -97,6 +97,7 @@ class ChainStep(sliced.SlicedProgram):
 
     def _forward(self, answering: bool, again: bool = False) -> list[Phase]:
         chain, refinement, phases = self.chain, self.refinement, []
+        reach = self.reach if refinement else None
         whole, gappy = sliced.real_readings(chain.port_inputs)
         for steps, each in self._slices.items():
             work = chain.step(each, answering)
@@ -108,7 +109,7 @@ class ChainStep(sliced.SlicedProgram):
                     *refinement.records(work),
                 ]
             finite = [chain.total, *whole, Derived(_moments, leaving)]
-            phases.append(Phase(steps, needed(sends), finite, gappy, refinement and self.reach))
+            phases.append(Phase(steps, needed(sends), finite, gappy, reach))
         return phases
 
     def _back(self, reach: int, sends: Callable[[Slice], list[Send]]) -> list[Phase]:

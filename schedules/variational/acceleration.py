@@ -56,7 +56,7 @@ def accelerate(
     if problem.batch:
         rows = np.nonzero(active.reshape(len(active), -1).any(1))
         part = _taken(sweeps, workspace, problem.batch[0], *rows)
-    best, energies = _Search(sweeps, part, problem.compiled).descend(active[rows], count)
+    best, energies = _Descent(sweeps, part, problem.compiled).descend(active[rows], count)
     for whole, new in zip(
         tree.leaves(_state(sweeps, workspace)),
         tree.leaves((best.beliefs, best.marginals)),
@@ -68,7 +68,7 @@ def accelerate(
     return found[..., 1:]
 
 
-class _Search:
+class _Descent:
     """A search for each member of a batch. They take their sweeps together."""
 
     def __init__(self, sweeps: Sweeps, workspace: Workspace, compiled: bool | None) -> None:
@@ -84,7 +84,7 @@ class _Search:
         """Take up to `count` sweeps. Return the best, and its free energy after each."""
         best = self._sweep(*tree.apply(np.copy, self._state))
         moving = best.move.reshape(active.size, -1).any(0)
-        curvature = _Curvature(active.shape, int(moving.sum()))
+        curvature = _SecantMemory(active.shape, int(moving.sum()))
         tol, length = self._workspace[self._sweeps.tolerance], np.ones(active.shape)
         energies = [best.energy]
         while active.any() and len(energies) < count:
@@ -96,8 +96,8 @@ class _Search:
             gain, promised = best.energy - trial.energy, np.vecdot(step, best.downhill)
             better = active & (gain > 0) & np.isfinite(gain + trial.downhill.sum(-1))
             changes = [trial.position - best.position, best.downhill - trial.downhill]
-            changes = np.stack([*changes, best.move - trial.move], -2)
-            convex = curvature.learn(better, changes[..., moving])
+            changes.append(best.move - trial.move)
+            convex = curvature.learn(better, np.stack(changes, -2)[..., moving])
             stuck = ~better & curvature.empty & (length <= 1)  # even a plain sweep gains nothing
             finished = stuck | (~(gain >= tol) & ~(promised >= 2 * tol))
             best = trial if better.all() else tree.where(better, trial, best)
@@ -121,8 +121,9 @@ class _Search:
         move = self._joined(_coordinates(updated)) - position
         parts = self._split(move)
         downhill = self._joined({name: x.information(parts[name]) for name, x in beliefs.items()})
-        copies = tree.apply(np.copy, (self._state[1], workspace[sweeps.free_energy][..., 0]))
-        return Swept(beliefs, updated, *copies, position, move, downhill)
+        marginals = tree.apply(np.copy, self._state[1])
+        energy = workspace[sweeps.free_energy][..., 0].copy()
+        return Swept(beliefs, updated, marginals, energy, position, move, downhill)
 
     def _joined(self, coordinates: Tree) -> np.ndarray:
         parts = [x.reshape(*self._batch, -1) for x in tree.leaves(coordinates)]
@@ -133,7 +134,7 @@ class _Search:
         return tree.apply(lambda like: vector[..., next(spans)].reshape(like.shape), self._like)
 
 
-class _Curvature:
+class _SecantMemory:
     """The latest steps S, with the changes Y in the gradient and Z in the preconditioned one."""
 
     def __init__(self, batch: tuple[int, ...], size: int) -> None:

@@ -1,8 +1,8 @@
 # %% [markdown]
 # # A node of your own
 #
-# A detector counts particles from a source whose strength drifts. No built-in node gives counts, so
-# we write one: first as a log density, and then with a faster rule, which the checker keeps honest.
+# A detector counts particles from a source whose strength drifts. We write our own version of the
+# built-in `Poisson` node: first as a log density, and then with a faster rule, which we check.
 
 # %%
 import numpy as np
@@ -23,7 +23,7 @@ class Poisson(Node):
 
 # %% [markdown]
 # That is the whole node. Its ports are the rule's arguments, and the rule is for one count: no
-# axes for time, plates or modes. Here it serves three detectors at every step.
+# axes for time, plates or modes. Here it serves two detectors at every step.
 
 
 # %%
@@ -40,13 +40,13 @@ def source(node):
 
 rng = np.random.default_rng(0)
 log_rate = 1.0 + np.cumsum(rng.normal(0, 0.02**0.5, 60))
-counts = rng.poisson(2.0 * np.exp(log_rate)[:, None], (60, 3)).astype(float)
+counts = rng.poisson(2.0 * np.exp(log_rate)[:, None], (60, 2)).astype(float)
 counts[25:35] = np.nan  # a power cut
 data = {"count": counts}
 
 g = source(Poisson)
 g.draw(3, observed=data)
-post = fg.infer(g, data)
+post = fg.infer(g, data, compiled=False)  # sixty steps are not worth compiling
 post["log_rate"].plot(truth=log_rate)
 misses = abs(post["log_rate"].mean[:, 0] - log_rate) / post["log_rate"].std[:, 0]
 print(f"log evidence {post.log_evidence:.1f}; exact: {post.exact}")
@@ -107,7 +107,7 @@ report = checked(MendedPoisson)
 print(report)
 assert report
 
-quick = fg.infer(source(MendedPoisson), data)
+quick = fg.infer(source(MendedPoisson), data, compiled=False)
 gap = abs(quick["log_rate"].mean - post["log_rate"].mean) / post["log_rate"].std
 print(f"The two rules differ by at most {float(gap.max()):.2f} standard deviations.")
 assert gap.max() < 0.5

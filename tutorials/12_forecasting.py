@@ -16,21 +16,23 @@ past, future = monthly[:"1999"], monthly["2000":]
 data = {"y": past}
 
 # %% [markdown]
-# A first try: a level that drifts, and one yearly sine. Fit it, and see what it fails to predict.
-# Under a sound model the one-step residuals are white noise of unit variance.
+# The model is a trend and a yearly pattern of four sinusoids, each of which may drift. As a first
+# try, let nothing drift: a variance that starts at zero stays there, which leaves a regression on
+# a straight line. Under a sound model the one-step residuals are white noise of unit variance.
 
 # %%
-first = fg.fit(models.structural("drift", season=12, harmonics=1), data)
+model = models.structural("linear", season=12, harmonics=4)
+first = fg.fit(model, data, parameters={"level_var": 0.0, "slope_var": 0.0, "season_var": 0.0})
 post = fg.infer(first.graph, data)
 post.plot_residuals("y")
 assert post.residual_tests("y")["p white"].item() < 1e-6
 
 # %% [markdown]
-# The autocorrelation has a period of six months, so the yearly pattern is no plain sine. Give it
-# more harmonics, and let the slope change too.
+# The residuals stay on one side for years at a time, so the trend is no straight line. Let the fit
+# choose how much each part drifts.
 
 # %%
-fit = fg.fit(models.structural("linear", season=12, harmonics=4), data)
+fit = fg.fit(model, data)
 print(f"AIC {first.aic:.0f} before, {fit.aic:.0f} now")
 print(fit.summary())
 

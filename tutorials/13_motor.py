@@ -15,6 +15,7 @@ import pandas as pd
 from scipy.integrate import solve_ivp
 
 import factorgraph as fg
+from factorgraph import schedules
 from factorgraph.nodes import SDE, Cost, Normal
 
 
@@ -63,7 +64,7 @@ guesses |= {"ammeter": 0.1, "tachometer": 1}
 unknown = {name: fg.Parameter(name, x, bounds=(x / 100, None)) for name, x in guesses.items()}
 
 first = fg.fit(motor(**unknown | {"load": 0.0}), log)
-post = fg.infer(first.graph, log)
+post = fg.infer(first.graph, log, schedules.Filter())  # residuals need no smoothing
 post.plot_residuals("speed")
 assert post.residual_tests("speed")["p white"].item() < 1e-3
 
@@ -77,7 +78,7 @@ table = fit.summary()[["estimate", "stderr"]].assign(truth=pd.Series(truth))
 print(table, f"\nAIC {first.aic:.0f} before, {fit.aic:.0f} now")
 assert (abs(table.estimate - table.truth) < 3 * table.stderr).all()
 
-post = fg.infer(fit.graph, log)
+post = fg.infer(fit.graph, log, schedules.Filter())
 post.plot_residuals("speed")
 for sensor in ("current", "speed"):
     assert post.residual_tests(sensor)["p white"].item() > 0.01

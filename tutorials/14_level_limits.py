@@ -9,7 +9,7 @@
 import numpy as np
 
 import factorgraph as fg
-from factorgraph import plots
+from factorgraph import plots, schedules
 from factorgraph.nodes import Categorical, Constraint, Cost, Normal
 
 STEPS, STICKS, LEAKS, FLOOR, BRIM = 150, 40, 90, 1.0, 0.9
@@ -77,12 +77,13 @@ assert not late.feasible and np.isclose(late.action, 0.1)
 # ## The loop
 #
 # We run the plant with both faults on a timetable, which the controller does not see. One
-# controller keeps its limits with a chance of 99.9%, and the other bounds only the mean.
+# controller keeps its limits with a chance of 99.9%, and the other of 50%, which bounds the mean.
 
 
 # %%
 def trial(probability):
-    pilot = fg.Controller(limited(probability), pump, 12, measured=[gauge, meter], limits=(0, 0.4))
+    options = {"measured": [gauge, meter], "limits": (0, 0.4), "filtering": schedules.Filter("imm")}
+    pilot = fg.Controller(limited(probability), pump, 12, **options)
     steps = np.arange(STEPS)
     faults = {
         "needle": np.where(steps < STICKS, "free", "stuck"),
@@ -91,7 +92,7 @@ def trial(probability):
     return fg.simulate(pilot, plant, STEPS, data=faults, seed=0)
 
 
-careful, careless = trial(0.999), trial(None)
+careful, careless = trial(0.999), trial(0.5)
 low = [(run["level"][:, 1] < FLOOR).sum().item() for run in (careful, careless)]
 print(f"Steps under the floor: {low[0]} with chance constraints, {low[1]} with bounds on the mean.")
 assert low[0] == 0 < low[1] and careful["level"][:, 0].max() < BRIM

@@ -5,6 +5,7 @@ the terms that it was computed from, never with other entries, so they do not de
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -79,7 +80,8 @@ def cholesky(matrix: Array, floor: Array = None, share: float = 0.0) -> Array:
         return matrix
     if floor is None:
         floor, share = np.zeros(n), share or ROUND_OFF
-    if (n > PANEL or (n > 2 and seldom())) and _compiled(matrix):
+    looped = seldom() or math.prod(matrix.shape[:-2]) >= PANEL
+    if (n > PANEL or (n > 2 and looped)) and _compiled(matrix):
         arrays = (trace.cast(node_of(x), float) for x in (matrix, floor))
         return Traced(trace.cholesky(*arrays, share=share))[..., :m]
     if share:

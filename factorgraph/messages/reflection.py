@@ -66,7 +66,7 @@ def triangularise(
     mixed, flat = flat is not None, np.zeros(k, bool) if flat is None else flat
     lead = np.broadcast_shapes(rows.shape[:-2], extent.shape[:-2], flat.shape[:-1])
     extent = extent * np.where(flat, FLAT_MARGIN, 1.0)[..., None]
-    columns, hands_over = np.arange(m), mixed and n >= MANY_COLUMNS
+    columns, hands_over = np.arange(m), mixed and not lead and n >= MANY_COLUMNS
     # What a reading sees of a flat row by round-off alone is kept, to steer that row back below.
     spared = flat[..., None] & (columns < readings)
 

@@ -6,6 +6,7 @@ rows while it is in registers, and is written once.
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from factorgraph.engine.native.contractions import TILE_REGISTERS
 from factorgraph.engine.native.ir import FLOAT, INT, BasicBlock, Value, vector_of
@@ -17,62 +18,76 @@ Tile = list[list[Value]]
 
 def cholesky(machine: Machine, matrix: Strided, least: Operand, share: float) -> None:
     """Do as `linalg.cholesky` to a stack of matrices whose rows are whole vectors."""
-    *stack, n, _ = matrix.shape
-    scales, floor = (machine.allocate((k,), float, remembered=False) for k in (machine.width, n))
-    with machine.operation(n**3):
-        for index, _ in machine.sweep(stack, -1, n**3):
-            for k in machine.count(n):
-                own = machine.read(matrix, (*index, k, k))
-                own = machine.lanes.apply("multiply", [own, full(FLOAT, 1, share)])
-                both = machine.lanes.combine("maximum", own, machine.read(least, (*index, k)))
-                machine.write(floor, (k,), -1, both)
-            for start, height in machine.blocks(n, machine.width, rolled=True):
-                _Panel(machine, matrix, index, start, height, scales).factor(floor)
+    (*stack, n, m), build, width = matrix.shape, machine.builder, machine.width
+    scales, floor = (machine.allocate((k,), float, remembered=False) for k in (width, n))
+    across = TILE_REGISTERS[width] // width
+    across = across if m > 3 * across * width and not machine.rare else 1
+    for index, _ in machine.sweep(stack, -1, n**3):
+        for k in machine.count(n):
+            own = machine.read(matrix, (*index, k, k))
+            own = machine.lanes.apply("multiply", [own, full(FLOAT, 1, share)])
+            both = machine.lanes.combine("maximum", own, machine.read(least, (*index, k)))
+            machine.write(floor, (k,), -1, both)
+        # The sizes are arguments of the subroutines, which therefore serve every matrix.
+        sizes = (machine.offset(0, index, matrix.strides[:-2]), m, n // width, n - n % width)
+        first, length, panels, tail = (build.add(machine.value(x), INT(0)) for x in sizes)
+        room = _Room(Strided(matrix.storage, (n * m,), (1,), first), length, floor, scales)
+        if n >= width:
+            with build.subroutine():
+                for k in machine.count(panels, positive=True):
+                    _Panel(machine, room, machine.offset(0, [k], [width]), width).factor(across)
+        if n % width:
+            with build.subroutine():
+                _Panel(machine, room, tail, n % width).factor(1)
+
+
+class _Room(NamedTuple):
+    """A matrix's `entries`, in rows of some `length`, and the `floor` of each pivot.
+
+    `scales` holds the reciprocals of one panel's pivots.
+    """
+
+    entries: Strided
+    length: Value
+    floor: Strided
+    scales: Strided
 
 
 class _Panel:
-    """Some rows from `start` on. `scales` has room for the reciprocals of their pivots."""
+    """Some rows of a matrix, from `start` on."""
 
-    def __init__(
-        self,
-        machine: Machine,
-        matrix: Strided,
-        stack: Sequence[Place],
-        start: Place,
-        height: int,
-        scales: Strided,
-    ) -> None:
-        self.machine, self.matrix, self.stack, self.scales = machine, matrix, stack, scales
+    def __init__(self, machine: Machine, room: _Room, start: Place, height: int) -> None:
+        self.machine, self.room = machine, room
         self.start, self.rows = start, [machine.offset(start, [i], [1]) for i in range(height)]
 
-    def factor(self, floor: Strided) -> None:
+    def factor(self, across: int) -> None:
+        """Finish the rows, in tiles that are at most `across` vectors wide."""
         machine, build, width = self.machine, self.machine.builder, self.machine.width
         before = build.sdiv(machine.value(self.start), INT(width))
         for k in machine.count(before):
             for row in self.rows:
                 self._write(row, machine.offset(0, [k], [width]), full(FLOAT, width, 0.0))
-        self._corner(floor)
-        left = build.sub(INT(self.matrix.shape[-1] // width - 1), before)
+        self._corner()
         column = machine.offset(self.start, [1], [width])
-        across = TILE_REGISTERS[width] // width
-        if not machine.rare and self.matrix.shape[-1] > 2 * across * width:
+        left = build.sdiv(build.sub(self.room.length, machine.value(column)), INT(width))
+        if across > 1:
             wide = build.sdiv(left, INT(across))
             self._beside(column, wide, across)
             column = machine.offset(column, [wide], [across * width])
             left = build.srem(left, INT(across))
         self._beside(column, left, 1)
 
-    def _corner(self, floor: Strided) -> None:
+    def _corner(self) -> None:
         """Factor the tile on the diagonal."""
         machine, lanes, width = self.machine, self.machine.lanes, self.machine.width
         rest = [vector for (vector,) in self._reduced([self.start])]
         for i, row in enumerate(self.rows):
             pivot = lanes.shuffle(rest[i], [i])
-            counts = lanes.compare(">", pivot, machine.read(floor, (row,)))
+            counts = lanes.compare(">", pivot, machine.read(self.room.floor, (row,)))
             inverse = lanes.apply("divide", [full(FLOAT, 1, 1.0), pivot])
             inverse = machine.builder.select(counts, inverse, full(FLOAT, 1, 0.0))
             scale = lanes.apply("sqrt", [inverse])
-            machine.write(self.scales, (i,), -1, scale)
+            machine.write(self.room.scales, (i,), -1, scale)
             upper = vector_of(INT, width)([-(lane >= i) for lane in range(width)])
             bits = machine.builder.bitcast(self._times(scale, rest[i]), upper.type)
             bits = machine.builder.and_(bits, upper)
@@ -90,7 +105,7 @@ class _Panel:
             ]
             tile = self._reduced(columns)
             for i, row in enumerate(self.rows):
-                scale = machine.read(self.scales, (i,))
+                scale = machine.read(self.room.scales, (i,))
                 done = [self._times(scale, vector) for vector in tile[i]]
                 for column, vector in zip(columns, done, strict=True):
                     self._write(row, column, vector)
@@ -135,7 +150,11 @@ class _Panel:
         return self.machine.lanes.apply("subtract", [total, self._times(number, vector)])
 
     def _read(self, row: Place, column: Place, width: int) -> Value:
-        return self.machine.read(self.matrix, (*self.stack, row, column), -1, width)
+        return self.machine.read(self.room.entries, self._index(row, column), -1, width)
 
     def _write(self, row: Place, column: Place, vector: Value) -> None:
-        self.machine.write(self.matrix, (*self.stack, row, column), -1, vector)
+        self.machine.write(self.room.entries, self._index(row, column), -1, vector)
+
+    def _index(self, row: Place, column: Place) -> tuple[Place]:
+        first = self.machine.builder.mul(self.machine.value(row), self.room.length)
+        return (self.machine.offset(column, [first], [1]),)

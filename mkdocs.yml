@@ -57,7 +57,7 @@ nav:
       - coefficients.md
       - physical-models.md
       - switching.md
-      - nonlinear.md
+      - Nonlinear models: nonlinear.md
       - counts.md
   - Inference:
       - schedules.md

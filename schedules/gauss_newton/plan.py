@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from factorgraph.engine.linalg import join
-from factorgraph.errors import FactorGraphError
 from factorgraph.messages.rows import Rows
 from factorgraph.schedules.gauss_newton.tangents import Tangents
 from factorgraph.schedules.junction.evidence import Evidence
@@ -42,16 +41,20 @@ class TangentPlan(TreePlan):
         found = self._normal.inward(sources, BELIEF_ERROR) if quick else None
         return found or Inward.by_rows(forest, forest.placed(sources, len(evidence.states), 1))
 
-    def linearised(
-        self, evidence: Evidence, near: np.ndarray, faults: list[FactorGraphError] | None
-    ) -> list[Rows]:
-        """Return the rows of each of `tangents`; see `Tangents.about`."""
-        return [each.about(evidence, near, faults=faults) for each in self.tangents]
+    @functools.cached_property
+    def components(self) -> np.ndarray:
+        """For each cell, a number that it shares with the same component of its variable."""
+        layout = self.layout
+        sites = np.arange(layout.count).repeat(layout.size)
+        firsts = np.cumsum([0, *(variable.size for variable in layout.variables)])
+        return firsts[layout.owner[sites]] + np.arange(layout.cells) - layout.start[sites]
 
-    def step(self, evidence: Evidence, tangents: Sequence[Rows], damping: np.ndarray) -> np.ndarray:
+    def step(
+        self, evidence: Evidence, tangents: Sequence[Rows], damping: np.ndarray | None
+    ) -> np.ndarray:
         """Return the deviations (batch, cells) that fit some rows best; zero along flat directions.
 
-        `damping` (batch,) holds each back by that share of its own precision, as Marquardt does.
+        `damping` (batch, cells) is the precision with which each is held back.
         """
         forest, step = self.forest, np.zeros(evidence.readings.shape)
         assert forest is not None
@@ -59,22 +62,26 @@ class TangentPlan(TreePlan):
             members = slice(part.first, part.first + len(part.states))
             sources = [Rows(*(x[members] for x in rows)) for rows in tangents]
             sources += [each.rows(part, False) for each in forest.sources[len(sources) :]]
-            if not self._by_weighting(forest, sources, damping[members], step[members]):
-                rows = _damped(forest, sources, damping[members])
-                _substitute(Inward.by_rows(forest, rows), step[members])
+            own = damping[members] if damping is not None and damping[members].any() else None
+            if not self._by_weighting(forest, sources, own, step[members]):
+                _substitute(Inward.by_rows(forest, _damped(forest, sources, own)), step[members])
         return np.where(np.isnan(evidence.readings), step, 0.0)
 
     def _by_weighting(
-        self, forest: GaussianForest, sources: Sequence[Rows], damping: np.ndarray, step: np.ndarray
+        self,
+        forest: GaussianForest,
+        sources: Sequence[Rows],
+        damping: np.ndarray | None,
+        step: np.ndarray,
     ) -> bool:
         """Fill in the step from the normal equations, and tell whether that was accurate.
 
         A row without noise is given a heavy weight, and then aimed past its target by as much as it
         missed, until it holds (Van Loan 1985).
         """
-        plain = not (damping.any() or any(rows.exact.any() for rows in sources))
-        precision = np.zeros(step.shape) if plain else squared_columns(forest, sources)
-        variance = np.where(precision > 0, 1 / precision, 0.0)
+        if any(rows.exact.any() for rows in sources):
+            precision = squared_columns(forest, sources) + (0.0 if damping is None else damping)
+            variance = np.where(precision > 0, 1 / precision, 0.0)
         weighted, hard = list(sources), {}
         for i, (source, rows) in enumerate(zip(forest.sources, sources, strict=True)):
             if (exact := rows.exact != 0).any():
@@ -84,7 +91,7 @@ class TangentPlan(TreePlan):
                 values = rows.values * weight[..., None]
                 weighted[i], hard[i] = rows._replace(values=values, exact=0 * rows.exact), weight
         for _ in range(CORRECTIONS):
-            found = self._normal.inward(weighted, STEP_ERROR, damping[:, None] * precision)
+            found = self._normal.inward(weighted, STEP_ERROR, damping)
             if found is None:
                 return False
             _substitute(found, step)
@@ -112,13 +119,15 @@ def _substitute(inward: Inward, step: np.ndarray) -> None:
         step[:, clique.cells[: clique.count]] = offset + rest
 
 
-def _damped(forest: GaussianForest, sources: Sequence[Rows], damping: np.ndarray) -> Iterator[Rows]:
+def _damped(
+    forest: GaussianForest, sources: Sequence[Rows], damping: np.ndarray | None
+) -> Iterator[Rows]:
     """Yield each clique's rows, and any that draw its own cells toward zero."""
-    every = forest.placed(sources, len(damping), 1)
-    if not damping.any():
+    every = forest.placed(sources, len(sources[0].values), 1)
+    if damping is None:
         yield from every
         return
-    weights = np.sqrt(damping[:, None] * squared_columns(forest, sources))
+    weights = np.sqrt(damping)
     for clique, (values, extent, exact, log_scale) in zip(forest.ordered, every, strict=True):
         more = weights[:, clique.cells[: clique.count], None] * np.eye(
             clique.count, values.shape[-1]

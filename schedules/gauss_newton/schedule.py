@@ -46,7 +46,7 @@ class GaussNewton(Schedule):
     """
 
     guess: Mapping[str, Any] | None = None
-    iterations: int = 300
+    iterations: int = 500
     tol: float = 1e-6
 
     smooths = True

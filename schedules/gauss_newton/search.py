@@ -1,9 +1,10 @@
 """The rules of the search: whether to accept a trial point, and where to try next.
 
 Each iteration linearises at one trial point. If that is accepted, its rows give the next step, and
-otherwise the last step is shortened. Every array starts with the batch, whose members go their own
-ways. Rows without noise are constraints: a point is accepted unless a recent one had both a lower
-cost and a smaller violation, as in the filter of Fletcher and Leyffer.
+otherwise the last step is shortened, or if it was wild, found again within a trust region. Every
+array starts with the batch, whose members go their own ways. Rows without noise are constraints: a
+point is accepted unless a recent one had both a lower cost and a smaller violation, as in the
+filter of Fletcher and Leyffer.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.messages.rows import Rows
+from factorgraph.schedules.gauss_newton import trust_region
 from factorgraph.schedules.gauss_newton.plan import MET, TangentPlan
 from factorgraph.schedules.junction.evidence import Evidence
 
@@ -21,10 +23,10 @@ SEARCHING, CONVERGED, STALLED = range(3)
 REMEMBERED = 8
 #: The round-off in a residual, as a share of its terms.
 ROUND_OFF = 4e-16
-#: Damping starts from the first of these, and ends below the second.
-FIRST_DAMPING, LAST_DAMPING = 1e-4, 1e-7
-#: A long step must gain this share of what the tangents promise.
-SUFFICIENT = 0.25
+#: A long step must gain the first share of what the tangents promise. The second widens the region.
+SUFFICIENT, AMPLE = 0.25, 0.75
+#: A rejected step is wild if it would change some value by this many times its magnitude.
+WILD = 3.0
 #: A search stalls where this share of a step is still too much.
 SHORTEST = 1e-10
 #: Once a step moves no residual by more standard deviations, robust terms get their curvature.
@@ -35,7 +37,8 @@ class SearchState(NamedTuple):
     """The latest accepted `point`, from which ``point + share * step`` is to be tried.
 
     `length` is that of the step in standard deviations, and `slope` the cost's along it. `costs`
-    and `violations` are those of the latest accepted points, newest first.
+    and `violations` are those of the latest accepted points, newest first. The trust region has a
+    `radius`, in units of each cell's largest magnitude so far, its `scale`.
     """
 
     point: np.ndarray
@@ -44,6 +47,8 @@ class SearchState(NamedTuple):
     length: np.ndarray
     slope: np.ndarray
     damping: np.ndarray
+    radius: np.ndarray
+    scale: np.ndarray
     near: np.ndarray
     costs: np.ndarray
     violations: np.ndarray
@@ -54,11 +59,11 @@ class SearchState(NamedTuple):
     def at(cls, point: np.ndarray) -> "SearchState":
         """Return the state before any iteration."""
         n = len(point)
-        share, length, slope, damping = np.array([1.0, np.inf, 0.0, 0.0])[:, None].repeat(n, 1)
+        share, length, slope, damping, radius = np.outer([1, np.inf, 0, 0, np.inf], np.ones(n))
         costs, violations = np.full((2, n, REMEMBERED), np.inf)
-        status, iterations = np.zeros((2, n), int)
-        search = share, length, slope, damping, np.zeros(n, bool)
-        return cls(point, np.zeros(point.shape), *search, costs, violations, status, iterations)
+        (status, iterations), (step, scale) = np.zeros((2, n), int), np.zeros((2, *point.shape))
+        search = share, length, slope, damping, radius, scale, np.zeros(n, bool)
+        return cls(point, step, *search, costs, violations, status, iterations)
 
     @property
     def trial(self) -> np.ndarray:
@@ -128,32 +133,41 @@ def advanced(
     gain = old.costs[:, 0] - here.cost - SUFFICIENT * promised
     poor = ~short & np.where(feasible, gain < -slack, gain <= slack)
     poor &= here.violation >= (1 - SUFFICIENT * np.minimum(share, 1.0)) * old.violations[:, 0]
-    accepted = finite & ~worse.any(1) & ~overshot & ~poor
+    accepted = finite & ~worse.any(1) & ~overshot & ~poor | (share == 0)
+    reached = share * trust_region.reach(old.step, old.scale)
+    # After a wild step the search tries a share of zero, for the rows that it started from.
+    wild = (share * old.length >= 1) & (reached > WILD) & np.isinf(old.radius)
     shorter = np.where(overshot, np.maximum(least, 0.1 * share), 0.3 * share)
-    new = tree.apply(np.copy, old)._replace(share=shorter, iterations=old.iterations + 1)
+    new = tree.apply(np.copy, old)._replace(share=shorter * ~wild, iterations=old.iterations + 1)
     new.status[~accepted & (shorter < SHORTEST)] = STALLED
     if not accepted.any():
         return new
-    damping = np.where(share < 0.25, np.maximum(10 * old.damping, FIRST_DAMPING), old.damping)
-    damping = np.where(share >= 1, damping / 30, damping)
-    damping[(damping < LAST_DAMPING) | (old.length <= tol + here.floor)] = 0.0
+    foreseen = -share * old.slope - (share * old.length) ** 2 / 2
+    ample = ~feasible | (old.costs[:, 0] - here.cost + slack >= AMPLE * foreseen)
+    radius = np.where(ample & (share >= 1), np.maximum(old.radius, 2 * reached), old.radius)
+    radius = np.where(share < np.where(old.damping > 0, 1.0, 0.25), 2 * reached, radius)
+    radius[old.length <= tol + here.floor] = np.inf  # only an undamped step can end the search
+    radius[share == 0] = 1.0
+    damping = np.where(old.damping > 0, old.damping * old.radius / radius, 0.0)
+    scale = np.maximum(old.scale, trust_region.magnitudes(plan, old.trial))
     # Where a step fell well short of the least cost along it, so will the next.
-    slow = short & (least > 1.5) & (damping + old.damping == 0)
-    share = np.where(slow, np.minimum(least, 4.0), 1.0)
+    slow = short & (least > 1.5) & (old.damping == 0)
     chosen = slice(None) if accepted.all() else np.flatnonzero(accepted)
-    evidence, damping = evidence.take(chosen), damping[chosen]
+    evidence, region = evidence.take(chosen), (radius[chosen], scale[chosen])
     tangents = [Rows(*(x[chosen] for x in rows)) for rows in tangents]
-    step = plan.step(evidence, tangents, damping)
+    step, damping = trust_region.bounded_step(plan, evidence, tangents, *region, damping[chosen])
+    share = np.where(slow[chosen] & (damping == 0), np.minimum(least[chosen], 4.0), 1.0)
     there = measures(plan, evidence, tangents, step)
     violation = here.violation[chosen]
     done = (there.length <= tol + there.floor) & (violation == 0) & (damping == 0)
     found = SearchState(
         old.trial[chosen] + done[:, None] * step,
         ~done[:, None] * step,
-        share[chosen],
+        share,
         there.length,
         there.slope,
         damping,
+        *region,
         there.largest < NEAR,
         np.column_stack([there.cost, old.costs[chosen, :-1]]),
         np.column_stack([violation, old.violations[chosen, :-1]]),

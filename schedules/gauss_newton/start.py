@@ -121,6 +121,8 @@ def completed(plan: TangentPlan, evidence: Evidence, values: np.ndarray) -> np.n
         return point
     evidence = evidence._replace(point=point)
     priors = [x for x in _ready(plan, waiting) if len(x.source.hidden) == 1]
+    # The last site, as in a curve fit, is left to the search itself, whose steps are safer.
+    priors = [x for x in priors if x.source.group.linear or waiting.sum() > 1]
     tightness = np.zeros(layout.count)
     for sites, weight in _place(layout, evidence, absent, priors):
         tightness[sites] = weight
@@ -146,7 +148,7 @@ def completed(plan: TangentPlan, evidence: Evidence, values: np.ndarray) -> np.n
             if sum(len(x.instances) for x in angular) > due.sum():
                 for each in single:
                     _place(layout, evidence, absent, [each])
-        if links:
+        if angular or (links and (waiting.any() or due.sum() > 1)):
             _place(layout, evidence, absent, _of(ready, due))
     return point
 

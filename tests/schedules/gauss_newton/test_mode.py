@@ -207,16 +207,22 @@ def test_steps_that_overshoot_or_leave_the_domain_are_shortened(function, guess,
     assert_allclose(post["x"].mean, mode, rtol=1e-6, atol=1e-7)
 
 
-def test_a_curve_is_fitted_without_a_prior_or_a_guess():
-    def decay(p, t):
-        return p[0] * np.exp(-p[1] * t) + p[2]
-
-    g, t = fg.Graph(), np.linspace(0, 5, 12)
-    y, p = g.real("y", 1, over="case"), g.real("p", 3)
-    g.add(Nonlinear(y, decay, p, g.input("t", 1, over="case"), cov=0.01))
-    readings = decay([3, 0.7, 1], t) + 0.1 * np.sin(9 * t)
-    right = solved(lambda p: (decay(p, t) - readings) / 0.1, [3, 0.7, 1])[0]
-    assert_allclose(fg.most_probable(g, {"t": t, "y": readings})["p"], right, rtol=1e-6)
+@pytest.mark.parametrize(
+    ("curve", "truth", "end"),
+    [
+        (lambda a, k, c, t: a * np.exp(-k * t) + c, [3, 0.7, 1], 5),
+        # Gauss-Newton steps, however shortened, send this rate to where it has no effect.
+        (lambda a, b, k, t: a / (1 + np.exp(b - k * t)), [72, 2.6, 0.07], 80),
+    ],
+)
+def test_a_curve_is_fitted_without_a_prior_or_a_guess(curve, truth, end):
+    g, t = fg.Graph(), np.linspace(end / 10, end, 12)
+    y, p = g.real("y", 1, over="case"), [g.real(name) for name in "abc"]
+    g.add(Nonlinear(y, curve, *p, g.input("t", 1, over="case"), cov=0.01))
+    readings = curve(*truth, t) + 0.1 * np.sin(9 * t)
+    right = solved(lambda p: (curve(*p, t) - readings) / 0.1, truth)[0]
+    best = fg.most_probable(g, {"t": t, "y": readings})
+    assert_allclose(np.ravel([best[name] for name in "abc"]), right, rtol=1e-6)
 
 
 def test_a_function_that_is_undefined_at_the_start_asks_for_a_guess():

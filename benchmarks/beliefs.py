@@ -1,6 +1,6 @@
 """Planning under doubt: bounds on partially observed problems, and costs against closed loops.
 
-python benchmarks/beliefs.py [bounds] [costs] [adaptive]
+python benchmarks/beliefs.py [bounds] [costs] [adaptive] [latency]
 """
 
 import sys
@@ -98,6 +98,21 @@ def costs(runs=100, steps=30):
         )
 
 
+def latency(steps=2000):
+    """Time each act on a cart whose actuator now and then reverses, so that it often probes."""
+    graph = cart([1.0, -1.0], [[0.97, 0.03], [0.03, 0.97]])
+    readings = fg.simulate(fg.Controller(graph, "u", 20), graph, steps, seed=0)["y"].values
+    pilot, seconds = fg.Controller(graph, "u", 20), []
+    for reading in readings:
+        began = time.thread_time()
+        pilot.act(reading)
+        seconds.append(time.thread_time() - began)
+    found = 1e3 * np.quantile(seconds[1:], [0.1, 0.5, 0.9, 0.999])
+    print(
+        "an act's 10%, 50%, 90% and 99.9% points: {:.2f}, {:.2f}, {:.2f}, {:.2f} ms".format(*found)
+    )
+
+
 def adaptive(plants=20, steps=150):
     """Compare a controller that starts from a prior of zero with one that knows the plant."""
     ratios = []
@@ -122,5 +137,6 @@ def adaptive(plants=20, steps=150):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["bounds", "costs", "adaptive"]:
-        {"bounds": bounds, "costs": costs, "adaptive": adaptive}[part]()
+    parts = {part.__name__: part for part in (bounds, costs, adaptive, latency)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

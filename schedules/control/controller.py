@@ -24,7 +24,7 @@ from factorgraph.options import generator
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.planning import policy
-from factorgraph.schedules.planning.base import Planner
+from factorgraph.schedules.planning.base import Planner, Replanner
 from factorgraph.schedules.planning.bellman.rules import Decision
 from factorgraph.schedules.planning.formulation import initial_state
 from factorgraph.schedules.planning.formulation.problem import Task, by_name
@@ -121,7 +121,7 @@ class Controller:
         binding = self.schedule.bind(task)
         self._replan, self._runner, self._ready = binding.replanner(), binding.runner, False
         self._doubting = any(each.instance.factor.probability for each in stage.constraints)
-        self._measured = _measured(graph, stage.decided, measured)
+        self._measured = list(task.measured or _measurable(graph, stage.decided))
         plates = {dim: n for dim, n in task.sizes.items() if dim != TIME}
         self._options = {
             "inputs": list(stage.decided),
@@ -191,8 +191,8 @@ class Controller:
                 self._prepare(beliefs, data, history)
             start = self._start(beliefs, history, self.time)
             whole = functools.partial(self._start, beliefs, history, self.time, True)
-            task = replace(
-                task, now=self.time, start=start, whole=whole, guess=self._guess, seed=self._rng
+            task = task.changed(
+                now=self.time, start=start, whole=whole, guess=self._guess, seed=self._rng
             )
             if self._believed and start:
                 task, decision, guess = self._adapted(task, beliefs)
@@ -202,10 +202,11 @@ class Controller:
             live.rewind(before)
             self._rng.bit_generator.state = random
             raise
-        self._history = [policy.values(task.stage, decision), *history[:-1]]
+        found = policy.values(task.stage, decision)
+        self._history = [found, *history[:-1]]
         self.beliefs, self._last, self._guess = beliefs, start and task, guess
         self.time += 1
-        return policy.action(task.stage, decision)
+        return policy.sole({k: x.copy() if type(x) is np.ndarray else x for k, x in found.items()})
 
     @property
     def policy(self) -> Any:
@@ -279,6 +280,9 @@ class Controller:
         if self._task.compiled is False or not isinstance(live, RecurrentStream):
             return
         self._runner.hurry()
+        if isinstance(self._replan, Replanner):
+            task = self._task
+            self._replan.prepare(self._believed.informed(task, beliefs) if self._believed else task)
         live.hurry()
         variables = self._task.template.variables
         usual = {k: x for k, x in data.items() if k in variables and TIME in variables[k].over}
@@ -322,7 +326,7 @@ class Controller:
                 row = self._rows({name: data[name]})[name]
                 row = np.expand_dims(row, over.index(TIME)) if TIME in over else row
                 held = np.broadcast_to(row, values.shape)
-                task = replace(task, values={**task.values, name: held})
+                task = task.changed(values={**task.values, name: held})
             elif TIME in over:
                 row = values.take(self.time, over.index(TIME), mode="clip")
                 plain = row.dtype == float
@@ -380,13 +384,8 @@ def _require_one_order(task: Task, plates: Collection[str]) -> None:
                 )
 
 
-def _measured(graph: Graph, decided: tuple[str, ...], given: Any) -> list[str]:
-    """Return the `given` variable, or the leaves over time, or failing any, every child."""
-    if given is not None:
-        keys = given if isinstance(given, list | tuple) else [given]
-        if not keys or not all(isinstance(key, str | Ref) for key in keys):
-            raise DataError(f"measured= is a variable or a list of them, not {given!r}.")
-        return [graph.template.variable(key).name for key in keys]
+def _measurable(graph: Graph, decided: tuple[str, ...]) -> list[str]:
+    """Return the leaves over time, or failing any, every child."""
     children = (factor.defines.variable for factor in graph.template.factors if factor.defines)
     every = dict.fromkeys(x.name for x in children if TIME in x.over and x.name not in decided)
     return [name for name in leaves(graph.template) if name in every] or list(every)
@@ -412,8 +411,7 @@ def _with_held_inputs(graph: Graph, prompt: list[str]) -> tuple[Graph, list[str]
 
 
 def _idle(task: Task) -> Decision:
-    inputs = np.zeros(task.stage.m)
-    return Decision(np.clip(inputs, *task.limits) if task.limits else inputs, 0, np.nan)
+    return Decision(task.clipped(np.zeros(task.stage.m)), 0, np.nan)
 
 
 def _rest(variable: Variable, sizes: Mapping[str, int]) -> Any:

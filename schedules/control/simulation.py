@@ -120,7 +120,7 @@ class GraphPlant:
                 f"A plant has true values, and {own.random[0]!r} is random. Simulate against a "
                 "graph with numbers in its place, or against a function."
             )
-        self.template = template = own.bound("costed", lambda: TemplateWithCosts(*own.parts))
+        self.template = template = TemplateWithCosts.of(graph)
         self.measured = [name for name in pilot._measured if name in template.variables]
         for name in (*self.task.stage.decided, *(self.measured or pilot._measured)):
             _require_alike(template.variable(name), self.task.template.variables[name])

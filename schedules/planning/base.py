@@ -215,14 +215,24 @@ class PlanBinding(Binding):
 class Replanner:
     """Runs a binding on one task after another, on the same arrays.
 
-    `check` warns of a plan that has not converged, and is dropped once it has done so.
+    Attributes
+    ----------
+    check
+        Warns of a plan that has not converged, and is dropped once it has done so.
+    revise
+        Changes the decision, for a planner that counts on what the sensors will tell.
     """
 
-    def __init__(
-        self, binding: PlanBinding, check: Callable[[Workspace], bool] | None = None
-    ) -> None:
-        self.binding, self._check = binding, check
+    def __init__(self, binding: PlanBinding) -> None:
+        self.binding = binding
+        self.check: Callable[[Workspace], bool] | None = None
+        self.revise: Callable[[Task, Decision], Decision] | None = None
         self._kept: tuple[Task, Workspace, Any] | None = None
+
+    def prepare(self, task: Task) -> None:
+        """Compile all that later calls can need."""
+        self.binding.runner.hurry()
+        self.binding.restarted.hurry()
 
     def __call__(self, task: Task) -> tuple[Decision, Any]:
         """Return the decision, and a guess for the next step."""
@@ -235,9 +245,9 @@ class Replanner:
                 runners = binding.runner, binding.restarted
                 self._kept = task, workspace, [x.kernel().prepare(workspace) for x in runners]
         decision = binding.decided(workspace)
-        if self._check and not self._check(workspace):
-            self._check = None
-        return decision, binding.shifted(workspace)
+        if self.check and not self.check(workspace):
+            self.check = None
+        return self.revise(task, decision) if self.revise else decision, binding.shifted(workspace)
 
     def _rerun(self, task: Task) -> Workspace | None:
         """Return the last workspace, finished for another task; None if it cannot be."""

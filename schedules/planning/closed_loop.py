@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from factorgraph.engine import linalg, tree
+from factorgraph.engine import linalg
 from factorgraph.errors import ScheduleError
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages import discrete
+from factorgraph.messages.discrete import Axes
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.schedules.planning.bellman import infinite_horizon
 from factorgraph.schedules.planning.bellman.rules import Decision, Law, Situation
-from factorgraph.schedules.planning.bellman.stage_model import Branches, Process, joint
+from factorgraph.schedules.planning.bellman.stage_model import Branches, StageModel, joint
 from factorgraph.schedules.planning.formulation import evaluation
 from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.formulation.sensors import Sensors
@@ -53,11 +54,8 @@ class ClosedLoop:
                 f"The cost under the graph's sensors is not known: {sensors.refusal} Read "
                 ".nominal_cost, or name what is read with measured=."
             )
-        self.process = process = Process(task, None if self.seen else sensors)
-        self.steps, self.rate = task.horizon, 0.0
-        if task.endless:
-            fading = math.log(TAIL) / math.log(task.discount) if task.discount < 1 else math.inf
-            self.steps = math.ceil(min(fading + 1, LONGEST))
+        self.process = process = StageModel(task, None if self.seen else sensors)
+        self.steps, self.rate = steps_followed(task), 0.0
         #: For each step, the cost (k, c) of deciding and its least (k), with the state known.
         self.known: list[tuple[Quadratic, Quadratic]] = []
         if not task.stage.nonlinear:
@@ -70,11 +68,6 @@ class ClosedLoop:
                 self.known.append((cost, later))
             self.known = self.known[::-1] * (self.steps if task.endless else 1)
 
-    def beliefs(self, start: Situation) -> Situation:
-        """Return a start with one axis for the joint mode, after one for a single run."""
-        k, n = self.process.k, self.process.n
-        return Situation(*map(np.reshape, start, [(1, k), (1, k, n), (1, k, n, n)]))
-
     def certainty_equivalent(self, t: int, belief: Situation) -> tuple[np.ndarray, np.ndarray]:
         """Return the decisions of least expected cost, were the state to be known from now on."""
         cost, runs = self._given(self.known[t][0], belief), np.arange(len(belief.probs))
@@ -82,23 +75,22 @@ class ClosedLoop:
             inputs = cost.gradient
             if self.process.m:
                 inputs = -linalg.solve(cost.hessian, cost.gradient[..., None])[..., 0]
-        inputs = np.clip(inputs, *self.task.limits) if self.task.limits else inputs
+        inputs = self.task.clipped(inputs)
         choice = cost.moved(inputs).value.argmin(-1)
         return inputs[runs, choice], choice
 
     def following(self, law: Law) -> Rule:
         """Return the rule that averages a law of the task's own stage over the modes."""
-        plain, stage, k = self.task.stage, self.process.stage, self.process.k
-        mode = np.broadcast_to(joint(plain.modes, _states(stage.modes, np.arange(k))), k)
-        places = [i for x in plain.reals for i in range(stage.n)[stage.state_parts[x]]]
-        rank, count = 1 + len(plain.modes), math.prod(shape(plain.modes))
+        sensors, k = Sensors.of(self.task), self.process.k
+        modes, reals = sensors.own_modes, sensors.own_reals
+        if self.seen:
+            modes, reals = _codes(self.task.stage.modes, np.arange(k)), [*range(self.process.n)]
 
         def rule(t: int, belief: Situation) -> tuple[np.ndarray, np.ndarray]:
-            step, gain, choice = (x[t].reshape(count, *x.shape[rank:])[mode] for x in law)
-            inputs = step + np.matvec(gain, belief.mean[..., places])
-            inputs = np.vecmat(belief.probs, inputs)
-            inputs = np.clip(inputs, *self.task.limits) if self.task.limits else inputs
-            return inputs, (belief.probs @ np.eye(self.process.c)[choice]).argmax(-1)
+            step, gain, choice = (x[t][modes or None] for x in law)
+            inputs = np.vecmat(belief.probs, step + np.matvec(gain, belief.mean[..., reals]))
+            votes = belief.probs @ np.eye(self.process.c)[np.broadcast_to(choice, k)]
+            return self.task.clipped(inputs), votes.argmax(-1)
 
         return rule
 
@@ -111,26 +103,25 @@ class ClosedLoop:
         runs: int,
         believed: bool,
     ) -> np.ndarray:
-        """Return what each run is charged at each step, (steps, options, runs), undiscounted.
+        """Return what each run is charged at each step, (steps, runs), undiscounted.
 
-        `first` has the options for the first decision, which all meet the same noise. Runs come in
-        pairs of opposite noise. With `believed`, regret is averaged over the filter's belief.
+        Runs come in pairs of opposite noise. With `believed`, regret is averaged over the belief.
         """
-        process, options, rng = self.process, len(first.inputs), np.random.default_rng(0)
+        process, rng = self.process, np.random.default_rng(0)
+        k, n, pairs, every = process.k, process.n, -(-runs // 2), np.arange(runs)
 
         def noise(*size: int) -> np.ndarray:
             half = rng.standard_normal((pairs, *size))
-            return np.concatenate([half, -half][: 1 + (runs > 1)] * options)
+            return np.concatenate([half, -half])[:runs]
 
-        belief = tree.apply(lambda x: np.repeat(x, options * runs, 0), self.beliefs(start))
-        pairs = -(-runs // 2)
-        shares = np.tile((np.arange(runs) % pairs + 0.5) / pairs, options)
-        mode, every = discrete.draw(belief.probs, shares), np.arange(options * runs)
+        shapes = (1, k), (1, k, n), (1, k, n, n)
+        belief = Situation(*(np.repeat(x, runs, 0) for x in map(np.reshape, start, shapes)))
+        mode = discrete.draw(belief.probs, (every % pairs + 0.5) / pairs)
         state = belief.mean[every, mode]
         if process.n:
             state = state + np.vecmat(noise(process.n), linalg.root(belief.cov[0])[mode])
-        inputs, choice = np.repeat(first.inputs, runs, 0), np.repeat(first.choice, runs)
-        found = np.zeros((steps, options * runs))
+        inputs, choice = np.tile(first.inputs, (runs, 1)), np.repeat(first.choice, runs)
+        found = np.zeros((steps, runs))
         for t in range(steps):
             truth = Situation(np.eye(process.k)[mode], state[:, None])
             if t:
@@ -151,7 +142,7 @@ class ClosedLoop:
                 belief = self._filter(process.branches(t, about), belief, inputs, choice, values)
             mode = joint(process.stage.next_modes, values) + 0 * every
             state = _joined([values[x.older(-1)] for x in process.stage.reals], len(every))
-        return found.reshape(steps, options, runs)
+        return found
 
     def _given(self, cost: Quadratic, belief: Situation) -> Quadratic:
         """Return the mean of a cost (k, c) over beliefs, as a function (runs, c) of the inputs."""
@@ -243,9 +234,7 @@ def estimate(task: Task, decision: Decision, law: Law | None) -> CostEstimate:
         return CostEstimate(float(decision.cost))
     loop = ClosedLoop(task)
     process, steps = loop.process, loop.steps
-    start = (task.start if loop.seen else sensors.start(task)).belief
-    if loop.seen and task.whole is not None and not sensors.wider:
-        start = sensors.start(task).belief
+    start = (task.start if loop.seen and sensors.wider else sensors.start(task)).belief
     single = process.d == 1 and start.probs.max() == 1
     if law is not None and single and not start.cov.any() and _noiseless(process, steps):
         return CostEstimate(float(decision.cost))
@@ -256,9 +245,8 @@ def estimate(task: Task, decision: Decision, law: Law | None) -> CostEstimate:
     runs = 1 if gaussian else 2 * int(np.clip(WORK / work, FEWEST_RUNS, MOST_RUNS) / 2)
     steps = 1 if law is None and loop.seen else steps
     rule = loop.certainty_equivalent if law is None else loop.following(law)
-    first = Decision(decision.inputs[None], np.reshape(decision.choice, 1), None)
     with np.errstate(all="ignore"):
-        charges = loop.charges(start, first, rule, steps, runs, gaussian or not process.n)[:, 0]
+        charges = loop.charges(start, decision, rule, steps, runs, gaussian or not process.n)
         totals = task.discount ** np.arange(steps) @ charges
     rate = 0.0
     if task.endless and task.discount < 1 and steps > 1:
@@ -273,14 +261,26 @@ def estimate(task: Task, decision: Decision, law: Law | None) -> CostEstimate:
     return CostEstimate(float(pairs.mean()), float(pairs.std() / len(pairs) ** 0.5))
 
 
-def _noiseless(process: Process, steps: int) -> bool:
+def steps_followed(task: Task) -> int:
+    """Return the horizon, or as much of an infinite one as is simulated."""
+    if not task.endless:
+        return task.horizon
+    fading = math.log(TAIL) / math.log(task.discount) if task.discount < 1 else math.inf
+    return math.ceil(min(fading + 1, LONGEST))
+
+
+def _noiseless(process: StageModel, steps: int) -> bool:
     """Tell whether nothing disturbs the state, so that a known start stays known."""
     n, times = process.n, range(1 if process.task.timeless else steps)
     return not any(process.branches(t).noise[..., :n, :n].any() for t in times)
 
 
-def _states(slots: Any, code: np.ndarray) -> dict[Any, Any]:
-    return dict(zip(slots, np.unravel_index(code, shape(slots)) if slots else (), strict=True))
+def _states(slots: Axes, code: np.ndarray) -> dict[Any, Any]:
+    return dict(zip(slots, _codes(slots, code), strict=True))
+
+
+def _codes(slots: Axes, code: np.ndarray) -> tuple[np.ndarray, ...]:
+    return np.unravel_index(code, shape(slots)) if slots else ()
 
 
 def _joined(vectors: list[np.ndarray], runs: int) -> np.ndarray:

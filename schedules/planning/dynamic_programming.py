@@ -16,7 +16,8 @@ from factorgraph.errors import ScheduleError
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.planning import value_iteration
 from factorgraph.schedules.planning.base import PlanBinding, Planner
-from factorgraph.schedules.planning.bellman import rules
+from factorgraph.schedules.planning.bellman import infinite_horizon, rules
+from factorgraph.schedules.planning.bellman.stage_model import StageModel
 from factorgraph.schedules.planning.bellman.transition import Transition
 from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.formulation.sensors import Sensors
@@ -88,11 +89,7 @@ class BellmanBinding(PlanBinding):
     def _close(self, workspace: Workspace, task: Task) -> None:
         """Follow the one step of an endless task by the cost of all the rest."""
         if task.endless:
-            from factorgraph.schedules.planning.bellman import infinite_horizon, stage_model
-
-            rest = infinite_horizon.solve(stage_model.Process(task)).cost_to_go.scaled(
-                task.discount
-            )
+            rest = infinite_horizon.solve(StageModel(task)).cost_to_go.scaled(task.discount)
             for array, part in zip(workspace[self.value], rest, strict=True):
                 array[-1] = part.reshape(array.shape[1:])
 
@@ -100,8 +97,7 @@ class BellmanBinding(PlanBinding):
         """Return a workspace that holds a task's numbers, centred on its start."""
         workspace = self.filled(problem)
         if problem.start and not problem.endless:
-            probs, mean, _ = problem.start.belief
-            workspace[self.centre][...] = np.tensordot(probs, mean, probs.ndim)
+            workspace[self.centre][...] = problem.start.belief.overall_mean
         return workspace
 
     def result(self, problem: Any, workspace: Workspace) -> Policy:

@@ -100,7 +100,9 @@ class Policy:
         codes = np.unravel_index(self.law.choice, shape(stage.choices))
         for slot, code in zip(stage.choices, codes, strict=True):
             array = self._by_mode(code, str(slot.current))
-            found[array.name] = array.copy(data=state_names(stage, slot)[array.values])
+            variable = self.task.template.variables[slot.name]
+            names = np.fromiter(variable.labels, object) if variable.named else np.arange(slot.size)
+            found[array.name] = array.copy(data=names[array.values])
         return next(iter(found.values())) if len(found) == 1 else dataset(found)
 
     @functools.cached_property
@@ -268,8 +270,12 @@ class Policy:
 
 def action(stage: Stage, decision: Decision) -> Any:
     """Return a decision as the user's variables."""
-    found = values(stage, decision)
-    return found if len(found) > 1 else found[stage.decided[0]]
+    return sole(values(stage, decision))
+
+
+def sole(found: dict[str, Any]) -> Any:
+    """Return the values by name, or the only one."""
+    return found if len(found) > 1 else next(iter(found.values()))
 
 
 def values(stage: Stage, decision: Decision) -> dict[str, Any]:
@@ -287,9 +293,3 @@ def values(stage: Stage, decision: Decision) -> dict[str, Any]:
         plates = [stage.grounding.sizes[dim] for dim in variables[name].over if dim != TIME]
         found[name] = np.reshape(parts, (*plates, *np.shape(parts[0]))) if plates else parts[0]
     return found
-
-
-def state_names(stage: Stage, slot: Any) -> np.ndarray:
-    """Return the names of a discrete slot's states, as an array."""
-    variable = stage.grounding.template.variables[slot.name]
-    return np.fromiter(variable.labels, object) if variable.named else np.arange(slot.size)

@@ -14,11 +14,13 @@ from factorgraph.engine.linalg import diagonal
 from factorgraph.errors import ScheduleError
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.schedules.planning.bellman.families import StageNaming
-from factorgraph.schedules.planning.bellman.stage_model import Branches, Process
+from factorgraph.schedules.planning.bellman.stage_model import Branches, StageModel
 
 MOST_STEPS = 2**15
 #: The most unknowns that policy iteration solves for at once.
 MOST_UNKNOWNS = 3000
+#: With fewer moves than this from each state, it solves by a sparse factorisation.
+FEW_MOVES = 8
 #: A change of this share is round-off. So is one up to its root that has stopped shrinking.
 SETTLED = 1e-13
 
@@ -33,7 +35,7 @@ class Steady(NamedTuple):
     rate: float
 
 
-def solve(process: Process) -> Steady:
+def solve(process: StageModel) -> Steady:
     """Return the least cost to go, or raise if it grows without bound."""
     branches = process.branches(0)
     with np.errstate(all="ignore"):
@@ -42,29 +44,38 @@ def solve(process: Process) -> Steady:
         return _offsets(process, branches, _hessians(process, branches))
 
 
-def _values(process: Process, branches: Branches) -> Quadratic:
+def _values(process: StageModel, branches: Branches) -> Quadratic:
     """Solve a process without a real state."""
-    value, discount, k = process.nothing(), process.task.discount, process.k
+    from scipy import sparse
+    from scipy.sparse.linalg import spsolve
+
+    discount, k, rows = process.task.discount, process.k, process.k * process.c
+    entries = branches.probs.flatten(), branches.mode.flatten(), process.d * np.arange(rows + 1)
+    moves, value = sparse.csr_array(entries, (rows, k)), np.zeros(k)
+    moves.eliminate_zeros()
     for _ in range(MOST_STEPS):
-        new, law = process.minimise(process.backup(branches, value))
-        change = new.value - value.value
-        if abs(change).max() <= 10 * SETTLED * abs(new.value).max():
-            return new
+        costs = branches.cost.value + discount * (moves @ value).reshape(k, -1)
+        new = costs.min(-1)
+        change = new - value
+        if abs(change).max() <= 10 * SETTLED * abs(new).max():
+            return process.nothing()._replace(value=new)
         if discount < 1 and k <= MOST_UNKNOWNS:
-            moves = _moves(*(x[np.arange(k), law.choice] for x in (branches.probs, branches.mode)))
-            change = np.linalg.solve(np.eye(k) - discount * moves, change)
-        elif discount < 1 and np.ptp(change) <= 10 * SETTLED * abs(new.value).max():
+            chosen = moves[process.c * np.arange(k) + costs.argmin(-1)]
+            loop = sparse.eye_array(k, format="csr") - discount * chosen
+            few = loop.nnz < FEW_MOVES * k
+            change = spsolve(loop, change) if few else np.linalg.solve(loop.toarray(), change)
+        elif discount < 1 and np.ptp(change) <= 10 * SETTLED * abs(new).max():
             change = change + change.mean() * discount / (1 - discount)
         elif np.ptp(change) <= 1e-9 * abs(change).max() and discount == 1:
             break
-        value = value._replace(value=value.value + change)
+        value = value + change
     raise ScheduleError(
         f"The cost of {', '.join(process.stage.decided)} over an infinite horizon has no limit. "
         "Pass a smaller discount=, or give the graph a free state in which it ends."
     )
 
 
-def _hessians(process: Process, branches: Branches) -> Quadratic:
+def _hessians(process: StageModel, branches: Branches) -> Quadratic:
     """Solve the coupled Riccati equations."""
     k, n = process.k, process.n
     value, newton, last, earlier = _first(process, branches), False, np.inf, np.nan
@@ -102,7 +113,7 @@ def _hessians(process: Process, branches: Branches) -> Quadratic:
     )
 
 
-def _first(process: Process, branches: Branches) -> Quadratic:
+def _first(process: StageModel, branches: Branches) -> Quadratic:
     """Return where to start: without modes, from SciPy's solution if it finds one."""
     from scipy.linalg import solve_discrete_are
 
@@ -119,7 +130,7 @@ def _first(process: Process, branches: Branches) -> Quadratic:
     return value
 
 
-def _offsets(process: Process, branches: Branches, value: Quadratic) -> Steady:
+def _offsets(process: StageModel, branches: Branches, value: Quadratic) -> Steady:
     """Add the gradient and the value to a Hessian. Each solves a linear equation."""
     k, n = process.k, process.n
     new, law = process.minimise(process.backup(branches, value))
@@ -141,13 +152,13 @@ def _offsets(process: Process, branches: Branches, value: Quadratic) -> Steady:
     return Steady(value._replace(value=relative - moves @ (relative - dip)), float(rate))
 
 
-def _closed(process: Process, branches: Branches, gain: np.ndarray) -> np.ndarray:
+def _closed(process: StageModel, branches: Branches, gain: np.ndarray) -> np.ndarray:
     """Return G (k, d, n, n), by which the next state is ``x @ G`` under a law."""
     slope = branches.slope[:, 0, :, :, : process.n]
     return slope[..., : process.n, :] + gain.mT[:, None] @ slope[..., process.n :, :]
 
 
-def _loop(process: Process, branches: Branches, blocks: np.ndarray) -> np.ndarray:
+def _loop(process: StageModel, branches: Branches, blocks: np.ndarray) -> np.ndarray:
     """Return the identity less the discounted mean of `blocks` (k, d, ., .), from mode to mode."""
     k, size = process.k, blocks.shape[-1]
     found, weights = np.zeros((k, k, size, size)), process.task.discount * branches.probs[:, 0]
@@ -155,10 +166,3 @@ def _loop(process: Process, branches: Branches, blocks: np.ndarray) -> np.ndarra
         found, (np.arange(k)[:, None], branches.mode[:, 0]), weights[..., None, None] * blocks
     )
     return np.eye(k * size) - found.swapaxes(1, 2).reshape(k * size, -1)
-
-
-def _moves(probs: np.ndarray, mode: np.ndarray) -> np.ndarray:
-    k = len(probs)
-    return np.bincount((k * np.arange(k)[:, None] + mode).ravel(), probs.ravel(), k * k).reshape(
-        k, k
-    )

@@ -48,12 +48,21 @@ class ModeProbabilities(NamedTuple):
     score: Array = None
 
 
+#: The probabilities of each mode that a stage draws, parents first.
+Chances = Sequence[ModeProbabilities]
+
+
 class Situation(NamedTuple):
     """A belief about the state: probabilities of the modes, and moments of the reals for each."""
 
     probs: Array
     mean: Array
     cov: Array = None
+
+    @property
+    def overall_mean(self) -> Array:
+        """The mean of the reals over all the modes."""
+        return np.tensordot(self.probs, self.mean, self.probs.ndim)
 
 
 class Law(NamedTuple):
@@ -132,7 +141,7 @@ def chance(factor: Factor, ports: Mapping[str, Any]) -> ModeProbabilities:
 
 
 def average(
-    axes: tuple[int, ...], chances: Sequence[ModeProbabilities], vectors: Mapping[Any, Gaussian]
+    axes: tuple[int, ...], chances: Chances, vectors: Mapping[Any, Gaussian]
 ) -> dict[Any, Gaussian]:
     """Return the vectors' means over gated modes. Their derivatives count the gates' own."""
     probs = functools.reduce(np.multiply, [each.probs for each in chances])
@@ -203,9 +212,7 @@ def pull_back(
     return found._replace(hessian=later.expected(state, DECISION, size).hessian)
 
 
-def expect(
-    stage: Stage, chances: Sequence[ModeProbabilities], terms: Sequence[Quadratic]
-) -> Quadratic:
+def expect(stage: Stage, chances: Chances, terms: Sequence[Quadratic]) -> Quadratic:
     """Add costs up and average them over the drawn modes, children first: (modes, choices, ...)."""
     rank = len(stage.axes)
     terms = [_padded(term, rank) for term in terms]
@@ -278,7 +285,7 @@ def advance(
     stage: Stage,
     now: Situation,
     choice: Array,
-    chances: Sequence[ModeProbabilities],
+    chances: Chances,
     state: Gaussian,
 ) -> Situation:
     """Return the belief about the next state, with one mean for each of its modes."""

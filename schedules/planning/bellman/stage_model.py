@@ -1,12 +1,12 @@
 """A stage as plain arrays: where each state and decision leads, what is read, and the cost.
 
 Below, k counts the joint modes, c the joint choices, d the joint outcomes of what a stage draws, n
-the real state, m the inputs and p the real readings. Costs are in the money of their own step.
+the real state, m the inputs and p the real readings. Costs are discounted to their own step.
 """
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class Branches(NamedTuple):
     cost: Any
 
 
-class Process:
+class StageModel:
     """A task's stage, or with `sensors` the wider one, evaluated in NumPy."""
 
     def __init__(self, task: Task, sensors: Sensors | None = None) -> None:
@@ -96,9 +96,13 @@ class Process:
         memory.require(32 * self.size, "The branches of one step", "Plan with fewer modes.")
         linear = about is None or not self.stage.nonlinear
         with np.errstate(all="ignore"):
-            found = self._branches(t, np.zeros(self.n + self.m) if linear else about)
+            found = self._branches(t, np.zeros(self.n + self.m) if linear else about, True)
         self._kept = {key: found}
         return found
+
+    def dynamics(self, t: int) -> Branches:
+        """Return a linear stage t without its cost."""
+        return self._branches(t, np.zeros(self.n + self.m), False)
 
     def backup(self, branches: Branches, later: Quadratic) -> Quadratic:
         """Return the cost (k, c) of deciding, given the next step's cost to go (k)."""
@@ -126,7 +130,7 @@ class Process:
         k, n = self.k, self.n
         return Quadratic(np.zeros(k), np.zeros((k, n)), np.zeros((k, n, n)))
 
-    def _branches(self, t: int, about: Any) -> Branches:
+    def _branches(self, t: int, about: Any, charged: bool) -> Branches:
         stage, n, size = self.stage, self.n, self.n + self.m
         axes, rank, full = stage.axes, len(stage.axes), shape(stage.axes)
         point = Gaussian.of(about[(None,) * rank], {DECISION: np.eye(size)})
@@ -152,7 +156,7 @@ class Process:
         offset = flat(ahead.mean, width) - about @ slope if width else flat(0.0, 0)
         mode, symbol = (flat(joint(x, values)) for x in (stage.next_modes, self.symbols))
         cost = None
-        if not self.task.stage.nonlinear:
+        if charged and not self.task.stage.nonlinear:
             cost = self._cost(t, values, probs).moved(-about)
         return Branches(flat(probs), mode, symbol, offset, slope, noise, cost)
 
@@ -176,5 +180,4 @@ class Process:
 
 def joint(slots: Sequence[Slot], values: Mapping[Slot, Any]) -> Any:
     """Return the number of the joint state of some discrete slots."""
-    step: Callable[[Any, Slot], Any] = lambda code, x: code * x.size + values[x]  # noqa: E731
-    return functools.reduce(step, slots, 0)
+    return functools.reduce(lambda code, x: code * x.size + values[x], slots, 0)

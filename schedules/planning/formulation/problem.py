@@ -11,11 +11,12 @@ import numpy as np
 from factorgraph import memory
 from factorgraph.data.clocks import no_times
 from factorgraph.data.problem import Problem, missing, read_series
-from factorgraph.errors import DataError, GraphError, ScheduleError
+from factorgraph.errors import DataError, FileError, GraphError, ScheduleError
 from factorgraph.expressions import Affine, Coefficient, Operation
 from factorgraph.factor import Factor
 from factorgraph.graph import Graph, require_graph
 from factorgraph.indexes.matching import Labelled, MismatchError
+from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.options import require_count
 from factorgraph.schedules.planning.bellman.rules import Limits
 from factorgraph.schedules.planning.formulation.initial_state import StartBelief
@@ -26,6 +27,12 @@ from factorgraph.variables import GAP, TIME, Ref, Variable
 
 class TemplateWithCosts(Template):
     """A template in which costs count as factors, so that their arrays are checked and read."""
+
+    @classmethod
+    def of(cls, graph: Graph) -> "TemplateWithCosts":
+        """Return the one that a graph's template keeps."""
+        own = graph.template
+        return own.bound("costed", lambda: cls(*own.parts))
 
     @functools.cached_property
     def factors(self) -> tuple[Factor, ...]:
@@ -40,6 +47,7 @@ class Task(Problem):
     `guess` holds real inputs (horizon, m) and joint choices (horizon,). `measured` names the
     sensors, where those are not the graph's leaves. `whole` is the start as a belief about all that
     they depend on, or gives that for their stage. An `endless` task has one step, which recurs.
+    The numbers of a `learned` one come from a controller's beliefs about random parameters.
     """
 
     stage: Stage
@@ -53,6 +61,7 @@ class Task(Problem):
     measured: tuple[str, ...] | None = None
     whole: Any = None
     endless: bool = False
+    learned: bool = False
 
     @classmethod
     def pose(
@@ -79,9 +88,8 @@ class Task(Problem):
         memory.require(64 * horizon, f"A horizon of {horizon:,}", "Plan less far ahead.")
         if not isinstance(discount, int | float | np.floating) or not 0 < discount <= 1:
             raise ScheduleError(f"The discount must be above 0 and at most 1, not {discount!r}.")
-        own = graph.template
-        template = own.bound("costed", lambda: TemplateWithCosts(*own.parts))
-        names, given = _names(template, decided), read_series(template, data)
+        template = TemplateWithCosts.of(graph)
+        names, given = decided_names(template, decided), read_series(template, data)
         arrays: list[Any] = [*given.values(), *(which.values for _, which in template.labelled)]
         timed = any(TIME in each.dims for each in arrays)
         length = {} if timed else {TIME: max(horizon, template.reach.get(TIME, (1,))[0])}
@@ -106,6 +114,8 @@ class Task(Problem):
 
     def to_saved(self) -> dict[str, Any]:
         """Return what `from_saved` rebuilds the task from."""
+        if self.learned:
+            raise FileError("A plan on learned parameters is not saved. Save its controller.")
         horizon = np.inf if self.endless else self.horizon
         call = (self.graph, self.stage.decided, horizon, dict(self.given), self.sizes)
         names = "limits", "start", "guess", "seed", "compiled", "measured"
@@ -151,6 +161,16 @@ class Task(Problem):
     def repeats(self, other: "Task") -> bool:
         """Tell whether this task differs from another only in its start."""
         return self.numbers is other.numbers and self.values is other.values and self.timeless
+
+    def changed(self, **fields: Any) -> "Task":
+        """Return a copy with other values for some fields, far sooner than `replace` would."""
+        found = object.__new__(Task)
+        vars(found).update(vars(self), **fields)
+        return found
+
+    def clipped(self, inputs: np.ndarray) -> np.ndarray:
+        """Return inputs (..., m) moved to within the limits."""
+        return np.clip(inputs, *self.limits) if self.limits else inputs
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> "Task":
         """Return the task with other values for some more parameters."""
@@ -241,7 +261,8 @@ def _solved(factor: Factor) -> Factor:
     return clone
 
 
-def _names(template: Template, decided: Any) -> tuple[str, ...]:
+def decided_names(template: Template, decided: Any) -> tuple[str, ...]:
+    """Return the names of the variables to decide, given one or a list of them."""
     keys: Sequence[Any] = decided if isinstance(decided, list | tuple) else [decided]
     if not keys or not all(isinstance(key, str | Ref) for key in keys):
         raise GraphError(f"A plan decides a variable or a list of them, not {decided!r}.")
@@ -311,7 +332,7 @@ def _limits(problem: Problem, stage: Stage, given: Any) -> Limits | None:
     return Limits(lower, upper) if np.isfinite([lower, upper]).any() else None
 
 
-def _bounds(problem: Problem, given: Any, slot: Any) -> np.ndarray:
+def _bounds(problem: Problem, given: Any, slot: Slot) -> np.ndarray:
     def read(bound: Any, absent: float) -> np.ndarray:
         found = Labelled.of(absent if bound is None else bound)
         found = found.arranged([problem.template.along(slot.name)])

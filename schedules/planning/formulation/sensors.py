@@ -14,6 +14,7 @@ from factorgraph.errors import DataError, GraphError, ScheduleError
 from factorgraph.expressions import Coefficient
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.grounding import Slot
+from factorgraph.layout.sliced.messages import shape
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.planning.formulation import initial_state, prior
 from factorgraph.schedules.planning.formulation.initial_state import PartialBelief, StartBelief
@@ -66,6 +67,7 @@ class Sensors:
         self.hidden = [x for x in stage.modes if x in self._doubted]
         self.hidden += [x for x in stage.reals if x.name not in seen]
         self.wider = (stage.modes, stage.reals) != (plain.modes, plain.reals)
+        self._plain = plain
         #: The arrays that set how the state moves and what is read.
         arrays = (x for each in stage.dynamics for x in each.instance.factor.coefficients)
         self.coefficients = [self.originals.get(x, x) for x in arrays]
@@ -77,6 +79,22 @@ class Sensors:
     def of(cls, task: Task) -> "Sensors":
         """Return a task's sensors, which its template keeps."""
         return task.template.bound(("sensors", task.stage, task.measured), lambda: cls(task))
+
+    @functools.cached_property
+    def own_modes(self) -> tuple[np.ndarray, ...]:
+        """The state of each of the task's own modes, in each joint mode of the wider stage."""
+        modes, codes = self.stage.modes, np.indices(shape(self.stage.modes))
+        return tuple(codes[modes.index(x)].ravel() for x in self._plain.modes)
+
+    @functools.cached_property
+    def own_reals(self) -> list[int]:
+        """Where the task's own reals lie in the wider state."""
+        places = range(self.stage.n)
+        return [i for x in self._plain.reals for i in places[self.stage.state_parts[x]]]
+
+    def timetables(self, task: Task) -> list[np.ndarray]:
+        """Return the data for modes, which may pick among the `coefficients`."""
+        return [x for x in task.values.values() if x.dtype != float]
 
     def settled(self, task: Task) -> bool:
         """Tell whether all that is hidden never changes, and is known for certain at the start."""

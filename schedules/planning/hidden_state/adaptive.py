@@ -6,7 +6,6 @@ noise is a discrete variable, drawn at each step, whose states have the weights'
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +22,8 @@ from factorgraph.layout.wrapper import Wrapper
 from factorgraph.messages.discrete import draw_by_normal
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian
 from factorgraph.schedules.planning.bellman.rules import Decision
-from factorgraph.schedules.planning.bellman.stage_model import Process
-from factorgraph.schedules.planning.formulation.problem import Task
+from factorgraph.schedules.planning.bellman.stage_model import StageModel
+from factorgraph.schedules.planning.formulation.problem import Task, decided_names
 from factorgraph.schedules.planning.hidden_state.probing import allowed
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref, Variable, is_random
@@ -78,8 +77,7 @@ class BelievedGraph:
     """A graph in which no parameter is random, and the numbers that beliefs give it."""
 
     def __init__(self, template: Template, decided: Any, sizes: Mapping[str, int] | None) -> None:
-        keys = decided if isinstance(decided, list | tuple) else [decided]
-        self._decided = {template.variable(key).name for key in keys}
+        self._decided = decided_names(template, decided)
         self._variables = {k: v for k, v in template.variables.items() if v.kind != "random"}
         self._readers: list[BelievedReader] = []
         arrays = [which.values for _, which in template.labelled]
@@ -104,7 +102,7 @@ class BelievedGraph:
                 found = {"weights": _cases(mean, root, doubt, pushed), "root": root}
             for port, values in found.items():
                 numbers[factor.ports[port]] = _laid_out(values, parameter)
-        return replace(task, numbers=numbers)
+        return task.changed(numbers=numbers, learned=True)
 
     def excited(
         self, task: Task, beliefs: Any, decision: Decision, rng: np.random.Generator
@@ -136,7 +134,7 @@ class BelievedGraph:
         wanted = np.minimum(wanted, _affordable(task)) * rng.choice([-1.0, 1.0], stage.m)
         shares = np.outer(0.5 ** np.arange(12), [1.0, -1.0]).reshape(-1, 1)
         tries = decision.inputs + shares * np.where(abs(decision.inputs) < abs(wanted), wanted, 0.0)
-        tries = np.clip(tries, *task.limits) if task.limits else tries
+        tries = task.clipped(tries)
         return decision._replace(inputs=next(iter(tries[allowed(task, tries)]), decision.inputs))
 
     def _standing_in(self, factor: Factor, port: str) -> list[Factor]:
@@ -250,12 +248,9 @@ def _affordable(task: Task) -> Any:
     """Return the size at which each input costs what a step now does, fading as time goes on."""
     if task.stage.nonlinear or task.start is None:
         return np.inf
-    process, n = Process(task), task.stage.n
-    branches, (probs, mean, _) = process.branches(0), task.start.belief
-    cost, state = (
-        branches.cost,
-        np.append(np.tensordot(probs, mean, probs.ndim), np.zeros(process.m)),
-    )
+    process, n = StageModel(task), task.stage.n
+    branches = process.branches(0)
+    cost, state = branches.cost, np.append(task.start.belief.overall_mean, np.zeros(process.m))
     noise = (cost.hessian[:, :, None, :n, :n] * branches.noise).sum((-2, -1)).max() / 2
     step = (abs(cost.moved(state).value).max() + noise) / (1 + task.now / max(task.horizon, 20))
     bend = linalg.diagonal(cost.hessian)[..., n:].max((0, 1))

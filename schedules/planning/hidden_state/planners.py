@@ -6,7 +6,6 @@ Each runs an ordinary plan for a known state, which gives the law, then chooses 
 import functools
 import hashlib
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from factorgraph.options import require_size
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.planning.base import PlanBinding, Planner, Replanner
 from factorgraph.schedules.planning.bellman.rules import Decision
-from factorgraph.schedules.planning.bellman.stage_model import Process
+from factorgraph.schedules.planning.bellman.stage_model import StageModel
 from factorgraph.schedules.planning.dynamic_programming import BellmanBinding, DynamicProgramming
 from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.formulation.sensors import Sensors
@@ -117,33 +116,38 @@ class DualControl(Planner):
         exact = isinstance(how, DynamicProgramming)
         if why := self.obstacle(task) or (exact and task.beyond_riccati):
             raise ScheduleError(f"{self} cannot plan here: {why}. Leave schedule= out.")
-        return ProbingIterated(task, how) if isinstance(how, Iterated) else ProbingBellman(task)
+        found = ProbingIterated(task, how) if isinstance(how, Iterated) else ProbingBellman(task)
+        found.riccati = found if isinstance(found, BellmanBinding) else BellmanBinding(task)
+        return found
 
 
-class Revised(Replanner):
-    """A replanner whose decisions pass through ``revise(task, decision)``."""
+class ProbingReplanner(Replanner):
+    """Weighs a probe after each plan."""
 
-    def __init__(self, plain: Replanner, revise: Callable[[Task, Decision], Decision]) -> None:
-        vars(self).update(vars(plain))
-        self._revise = revise
+    def __init__(self, plain: Replanner, prober: Prober) -> None:
+        super().__init__(plain.binding)
+        self.check, self.revise, self._prober = plain.check, prober, prober
 
-    def __call__(self, task: Task) -> tuple[Decision, Any]:
-        """Return the revised decision, and a guess for the next step."""
-        decision, guess = super().__call__(task)
-        return self._revise(task, decision), guess
+    def prepare(self, task: Task) -> None:
+        """Compile all that later calls can need."""
+        super().prepare(task)
+        self._prober.prepare(task)
 
 
 class ProbingBinding(PlanBinding):
-    """Gives a binding's plans a probe."""
+    """Gives a binding's plans a probe. `riccati` is their pass without limits."""
+
+    riccati: BellmanBinding
 
     def result(self, problem: Any, workspace: Workspace) -> Policy:
         """Return the policy, whose first decision may probe."""
-        found = replace(super().result(problem, workspace), planner=DualControl())  # type: ignore[safe-super]
-        return replace(found, decision=found.decision and Prober()(problem, found.decision))
+        found = super().result(problem, workspace)  # type: ignore[safe-super]
+        decision = found.decision and Prober(self.riccati)(problem, found.decision)
+        return replace(found, decision=decision, planner=DualControl())
 
     def replanner(self) -> Replanner:
         """Return what a controller calls at each step."""
-        return Revised(super().replanner(), Prober())
+        return ProbingReplanner(super().replanner(), Prober(self.riccati))
 
 
 class ProbingBellman(ProbingBinding, BellmanBinding):
@@ -167,9 +171,9 @@ class PointBasedBinding(BellmanBinding):
         found, sensors = super().result(problem, workspace), Sensors.of(problem)
         if sensors.settled(problem):
             return found
-        process, belief = Process(problem, sensors), sensors.start(problem).belief.probs.ravel()
+        process, belief = StageModel(problem, sensors), sensors.start(problem).belief.probs.ravel()
         steps = point_based.stretches(process)
-        solution = point_based.solve(steps, problem.discount, belief, self.how.tol)
+        solution = point_based.solve(steps, problem.discount, belief, self.how.tol, reported=True)
         decision = _best(solution, belief)
         upper, lower = float(decision.cost), float(solution.lower)
         least = 1e-9 * max(np.ptp(each.costs) for each in steps)
@@ -187,7 +191,9 @@ class PointBasedBinding(BellmanBinding):
 
     def replanner(self) -> Replanner:
         """Return what a controller calls at each step."""
-        return Revised(super().replanner(), functools.partial(self._revise, []))
+        found = super().replanner()
+        found.revise = functools.partial(self._revise, [])
+        return found
 
     def _revise(self, kept: list[Any], task: Task, decision: Decision) -> Decision:
         """Look one step ahead, at plans that are found once for as long as the tables stay."""
@@ -195,7 +201,7 @@ class PointBasedBinding(BellmanBinding):
         start: Any = sensors.start(task) if sensors.wider else task.start
         belief = start.belief.probs.ravel()
         if not (kept and task.repeats(kept[0])):
-            steps = point_based.stretches(Process(task, sensors))
+            steps = point_based.stretches(StageModel(task, sensors))
             if task.timeless:  # from no belief in particular, so that a copy acts alike
                 parts = [np.append(x.costs, x.steps) for x in steps]
                 key = hashlib.sha256(

@@ -18,12 +18,14 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages import discrete, quadrature
-from factorgraph.schedules.planning.bellman.stage_model import Branches, Process
+from factorgraph.schedules.planning.bellman.stage_model import Branches, StageModel
 
 #: For each round: the beliefs to add, and the entries that the delayed bound may have.
-ROUNDS = ((96, 2e4), (96, 3e5), (256, 3e6), (512, 0))
+ROUNDS = ((96, 2e4), (96, 3e5), (256, 3e6), (512, 5e7))
 #: About how many numbers one bound, or one backup's scores, may work through.
 WORK = 3e8
+#: The delayed bound works through this many numbers at a time, which stay in the cache.
+BLOCK = 100_000
 #: Up to this many states, the beliefs include certainty about each.
 MOST_CORNERS = 128
 #: Beliefs are sampled this many steps ahead.
@@ -52,7 +54,7 @@ class Solution(NamedTuple):
         return self.costs @ belief + (belief @ self.futures).min(-1).sum(-1)
 
 
-def stretches(process: Process) -> list[Stretch]:
+def stretches(process: StageModel) -> list[Stretch]:
     """Return a process's steps, from the last to the first."""
     task, found, last = process.task, list[Stretch](), None
     for t in reversed(range(task.horizon)):
@@ -69,15 +71,19 @@ def stretches(process: Process) -> list[Stretch]:
 
 
 def solve(
-    steps: Sequence[Stretch], discount: float, start: np.ndarray, tol: float | None
+    steps: Sequence[Stretch],
+    discount: float,
+    start: np.ndarray,
+    tol: float | None,
+    reported: bool = False,
 ) -> Solution:
-    """Add beliefs until the bounds at `start` are within `tol`; with None, take one round."""
+    """Add beliefs until the bounds at `start` are within `tol`; with None, take one round.
+
+    Unless the lower bound is to be `reported`, the last round does not improve it.
+    """
     rng, (actions, readings, states, _) = np.random.default_rng(0), steps[0].moves.shape
-    points, alphas, lower = (
-        np.vstack([start, np.eye(states if states <= MOST_CORNERS else 0, states)]),
-        None,
-        -math.inf,
-    )
+    points = np.vstack([start, np.eye(states if states <= MOST_CORNERS else 0, states)])
+    alphas, lower, delay = None, -math.inf, 0
     first, best, upper, stalled = steps[-1], None, math.inf, False
     later = [*steps[:-1], first._replace(steps=first.steps - 1)]
     for i, (count, entries) in enumerate(ROUNDS):
@@ -94,14 +100,14 @@ def solve(
             if best is None or found.options(start).min() <= best.options(start).min():
                 best = found
         assert best is not None and alphas is not None
-        if tol is None:
+        if tol is None or (i + 1 == len(ROUNDS) and not reported):
             break
         upper, before = best.options(start).min(), upper
         stalled = i > 1 and before - upper < tol / 4 * abs(upper)
         # The first rounds are cheap, so they aim at more than was asked.
         slack = abs(upper) * (tol if i > 1 else tol / 5)
-        if upper - lower > slack:
-            lower = max(lower, _delayed(steps, discount, start, entries, slack / 20))
+        if upper - lower > slack and delay < (delay := _delay(steps, entries)):
+            lower = max(lower, _delayed(steps, discount, start, delay, slack / 20))
         if upper - lower > 1e-9 * abs(upper) and count:
             lower = max(lower, _sawtooth(steps, discount, points, alphas[0], slack / 100))
         if upper - lower <= slack:
@@ -132,8 +138,8 @@ def _plans(
             alphas, count = follow(alphas), count - 1
             gain = math.inf if held is None else np.vecdot(points, held - alphas).mean()
             wait = 2 * wait if gain < 1e-4 * scale else wait + 1 if wait > 1 else 1
-            wait += (wait == 1) and steps[0].steps - count > 3 * DEPTH
-            skipped = min(wait - 1, max(count - 1, 0))
+            wait += (wait == 1) and steps[0].steps - count > DEPTH
+            skipped = min(wait - 1, max(count - DEPTH // 2, 0))
             alphas = _repeated(follow, alphas, skipped, discount, 1e-10 * scale, np.max)
             count -= skipped
     return alphas, action
@@ -174,48 +180,53 @@ def _repeated(
             continue
         change = value - before
         if unit is not None:
-            change = np.divide(change, unit, out=change, where=unit > 0)[unit[..., 0] > 0]
+            change = change[unit > 0] / unit[unit > 0]
         rest = left if discount == 1 else discount * (1 - discount**left) / (1 - discount)
         if np.ptp(change) * rest <= slack or done >= most:
             return value + side(change) * rest * (1 if unit is None else unit)
     return value
 
 
-def _delayed(
-    steps: Sequence[Stretch], discount: float, start: np.ndarray, entries: float, slack: float
-) -> float:
-    """Return the least cost if each state were revealed some steps late.
+def _delay(steps: Sequence[Stretch], entries: float) -> int:
+    """Return the longest delay whose bound works through only so many entries in a step."""
+    actions, readings, states, _ = steps[0].moves.shape
+    delay = int(math.log(max(entries / states / actions, 1), max(actions * readings, 2)))
+    return min(max(delay, entries == ROUNDS[-1][1]), sum(each.steps for each in steps), 12)
 
-    Q[s, h, a] is the cost from state s, times the chance of the history h of actions and readings
-    since, if a comes next. With a delay of one this is Hauskrecht's fast informed bound.
+
+def _delayed(
+    steps: Sequence[Stretch], discount: float, start: np.ndarray, delay: int, slack: float
+) -> float:
+    """Return the least cost if each state were revealed `delay` steps late.
+
+    Q[a, h, s] is the cost from state s, times the chance of the history h of readings and actions
+    since, latest first, if a comes next. A delay of one gives Hauskrecht's fast informed bound.
     """
     actions, readings, states, _ = steps[0].moves.shape
-    pairs, total = actions * readings, sum(each.steps for each in steps)
-    if not entries or (entries < states * actions * pairs and entries < ROUNDS[2][1]):
-        return -math.inf
-    delay = int(math.log(max(entries / states / actions, 1), max(pairs, 2)))
-    delay = max(min(delay, total, 12), 1)
-    mass = np.zeros((states, *(actions, readings) * delay))
-    mass[(slice(None), *(slice(None), 0) * delay)] = 1.0  # past the horizon nothing is read
-    Q = np.zeros((mass.size, actions))
+    mass = np.zeros((actions, *(readings, actions) * (delay - 1), states))
+    mass[:, *(0, slice(None)) * (delay - 1)] = 1.0  # past the horizon nothing is read
+    Q, size = np.zeros(mass.shape), mass.size * actions * readings
 
-    def least(Q: np.ndarray) -> np.ndarray:
-        return functools.reduce(np.minimum, Q.T).reshape(-1, readings) @ np.ones(readings)
+    def earlier(M: np.ndarray, Q: np.ndarray) -> np.ndarray:
+        """Add a step at the far end of each history, and choose the action at its near end."""
+        rows = Q.reshape(actions, readings if delay > 1 else 1, -1, states)
+        blocks = np.array_split(rows, min(rows.shape[2], 1 + size // BLOCK), 2)
+        products = ((x.reshape(-1, states) @ M).reshape(actions, readings, -1) for x in blocks)
+        return np.concatenate([x.min(0).sum(0) for x in products]).reshape(Q.shape)
 
     def backup(M: np.ndarray, paid: np.ndarray, Q: np.ndarray) -> np.ndarray:
-        return (M @ (discount * least(Q)).reshape(states, -1)).reshape(Q.shape) + paid
+        return paid + discount * earlier(M, Q)
 
     for count, moves, costs in steps:
-        M = moves.transpose(2, 0, 1, 3).reshape(-1, states)
+        M = moves.transpose(3, 1, 0, 2).reshape(states, -1)
         for _ in range(min(count, delay)):
-            mass = M @ mass.reshape(states, -1, actions, readings)[:, :, 0].sum(-1)
-            paid = (mass.reshape(states, actions, -1) * costs.T[..., None]).reshape(-1, 1)
-            Q = backup(M, paid, Q)
-        step, unit = functools.partial(backup, M, paid), mass.reshape(-1, 1)
-        Q = _repeated(step, Q, count - delay, discount, slack, np.min, unit, WORK / Q.size)
-    found = start @ Q.reshape(states, -1)
-    for _ in range(delay):
-        found = least(found.reshape(-1, actions))
+            mass = earlier(M, mass)
+            Q = backup(M, mass * costs, Q)
+        step = functools.partial(backup, M, mass * costs)
+        Q = _repeated(step, Q, count - delay, discount, slack, np.min, mass, 4 * WORK / size)
+    found = Q @ start
+    for _ in range(delay - 1):
+        found = found.min(0).sum(0)
     return float(found.min())
 
 
@@ -285,7 +296,7 @@ def _more(
     return np.vstack([points, every[first[order]]])
 
 
-def _moves(process: Process, branches: Branches) -> np.ndarray:
+def _moves(process: StageModel, branches: Branches) -> np.ndarray:
     """Return M[a, o, s, s'], less any reading that never occurs."""
     k, c, symbols = process.k, process.c, math.prod(shape(process.symbols))
     cells = _cells(branches) if process.p else np.ones((1, 1, 1, 1))
@@ -295,7 +306,8 @@ def _moves(process: Process, branches: Branches) -> np.ndarray:
     found = np.stack(
         [np.bincount(at, x, c * symbols * k * k).reshape(c, -1, k, k) for x in weights.T], 1
     )
-    found = found.reshape(c, -1, k, k)
+    # Products of far smaller chances would be subnormal, on which arithmetic is very slow.
+    found = np.where(found > 1e-30, found, 0.0).reshape(c, -1, k, k)
     return found[:, found.any((0, 2, 3))]
 
 

@@ -1,4 +1,7 @@
-"""What an interior point decides between passes: its scales, its barrier and its steps' lengths."""
+"""How an interior point lowers its barrier between passes, limits its steps, and ends.
+
+A price is a Lagrange multiplier. A bound gives way, at a large penalty, where it cannot be held.
+"""
 
 from typing import NamedTuple
 
@@ -21,7 +24,7 @@ SOFTNESS = 1e-9
 FEASIBLE = 1e-8
 
 
-class Centring(NamedTuple):
+class BarrierState(NamedTuple):
     """The barrier, the mean complementarity, and the shares of the step to take.
 
     `primal` is the most that keeps every slack positive, and `taken` what the line search took.
@@ -97,7 +100,9 @@ def measured(totals: PassTotals, cost: Array, bend: Array) -> Magnitudes:
     return Magnitudes(cost, PENALTY * cost / typical, reach, stiffness)
 
 
-def lowered(now: Centring, totals: PassTotals, tol: float, convex: bool, steady: bool) -> Centring:
+def lowered(
+    now: BarrierState, totals: PassTotals, tol: float, convex: bool, steady: bool
+) -> BarrierState:
     """Return the barrier for the next pass. It falls fast after full steps, or else is `steady`."""
     a, b, count = now.taken, np.where(now.taken > 0, now.dual, 0.0), np.maximum(totals.live, 1.0)
     gap = totals.product + a * totals.by_primal + b * totals.by_dual + a * b * totals.by_both
@@ -112,8 +117,8 @@ def lowered(now: Centring, totals: PassTotals, tol: float, convex: bool, steady:
 
 
 def aimed(
-    now: Centring, totals: PassTotals, scales: Magnitudes, engage: Array, warm: Array
-) -> Centring:
+    now: BarrierState, totals: PassTotals, scales: Magnitudes, engage: Array, warm: Array
+) -> BarrierState:
     """Return the next phase, and how much of the step that a pass has found may be tried."""
     free, count = now.phase == FREE, np.maximum(totals.held, 1.0)
     most = 1 - np.minimum(0.005, np.sqrt(now.barrier * count / now.size))
@@ -127,8 +132,8 @@ def aimed(
 
 
 def yielded(
-    now: Centring, totals: PassTotals, scales: Magnitudes, cost: Array, ended: Array
-) -> tuple[Centring, Magnitudes]:
+    now: BarrierState, totals: PassTotals, scales: Magnitudes, cost: Array, ended: Array
+) -> tuple[BarrierState, Magnitudes]:
     """Start again if a price has neared the penalty, with a barrier that weighs as much as that.
 
     Under the barrier that suited the cost alone, steps would jam against one bound after another.
@@ -151,7 +156,7 @@ def size(cost: Array, totals: PassTotals, scales: Magnitudes) -> Array:
     return abs(cost) + 1e-3 * totals.giving + 1e-6 * np.minimum(scales.cost, 1.0)
 
 
-def settled(now: Centring, totals: PassTotals, scales: Magnitudes, tol: Array) -> Array:
+def settled(now: BarrierState, totals: PassTotals, scales: Magnitudes, tol: Array) -> Array:
     """Tell whether the barrier is gone, and every bound has the slack that the search believes."""
     within = np.where(now.yielding > 0, FEASIBLE, np.clip(1e-3 * tol, 1e-11, 0.3 * FEASIBLE))
     met = (totals.residual <= within * _yardstick(totals, scales)).all()
@@ -159,7 +164,7 @@ def settled(now: Centring, totals: PassTotals, scales: Magnitudes, tol: Array) -
     return (now.phase == RUNNING) & closed & met
 
 
-def resolution(now: Centring) -> Array:
+def resolution(now: BarrierState) -> Array:
     """Return the least share of the cost that can be told apart. A penalty takes up digits."""
     return np.where(now.yielding > 0, 1e-7, 1e-13)
 
@@ -174,6 +179,6 @@ def _yardstick(totals: PassTotals, scales: Magnitudes) -> Array:
     return totals.reach + np.minimum(scales.reach, 1.0)
 
 
-def _closed(now: Centring, tol: Array) -> Array:
+def _closed(now: BarrierState, tol: Array) -> Array:
     """Return the share of the cost that the barrier may be left to add."""
     return np.maximum(tol**1.5, resolution(now))

@@ -21,14 +21,14 @@ from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.results.beliefs import Axis
 from factorgraph.schedules.planning.bellman import rules
-from factorgraph.schedules.planning.bellman.rules import Bounded, Law, Situation
+from factorgraph.schedules.planning.bellman.rules import Bounded, Chances, Law, Limits, Situation
 from factorgraph.schedules.planning.bellman.transition import Transition
 from factorgraph.schedules.planning.ilqr import barrier_schedule
 from factorgraph.schedules.planning.ilqr.barrier_schedule import (
     FREE,
     RUNNING,
     STARTING,
-    Centring,
+    BarrierState,
     Magnitudes,
     PassTotals,
 )
@@ -86,7 +86,7 @@ class InteriorPoint:
         self.margin = plain("margins", Spec((*lead, k)), entries)
         self.guessed = plain("prices to start from", each, *both)
         self.violation = plain("violation", Spec((k,)), entries)
-        self.centring = single("barrier", Centring(*[Spec()] * len(Centring._fields)))
+        self.centring = single("barrier", BarrierState(*[Spec()] * len(BarrierState._fields)))
         self.scales = single("scales", Magnitudes(Spec(), Spec(), Spec((k,)), Spec((k,))))
         self.totals = single("totals", tree.spec_of(PassTotals.empty(k)))
         view = Arrays(lambda x: labels.parts(stage.modes, {"mean": x}, {"mean": (labels.state,)}))
@@ -100,8 +100,8 @@ class InteriorPoint:
     def begin(self) -> Step:
         """Return the send that starts an attempt with the bounds ignored."""
 
-        def fresh() -> tuple[Centring, Magnitudes]:
-            return Centring(), Magnitudes(1.0, 1.0, 1.0, 1.0)
+        def fresh() -> tuple[BarrierState, Magnitudes]:
+            return BarrierState(), Magnitudes(1.0, 1.0, 1.0, 1.0)
 
         return wire("ignore the bounds", fresh, [], (self.centring, self.scales), bookkeeping=True)
 
@@ -110,7 +110,9 @@ class InteriorPoint:
         plan, bounds, stage = self.plan, self.bounds, self.stage
         found = work.bounded()
 
-        def measure(found: Tree, leg: Leg, limits: Any, chances: Any, state: Gaussian) -> Tree:
+        def measure(
+            found: Tree, leg: Leg, limits: Limits | None, chances: Chances, state: Gaussian
+        ) -> Tree:
             weights = bounds.weights(leg.state.probs, None, chances)
             return bounds.excess(found, leg.inputs, limits, weights), bounds.slope(state)
 
@@ -138,7 +140,7 @@ class InteriorPoint:
         self,
         excess: Excess,
         t: Array,
-        now: Centring,
+        now: BarrierState,
         scales: Magnitudes,
         point: Interior,
         change: Change,
@@ -196,7 +198,7 @@ class InteriorPoint:
         point: Interior,
         pressure: Pressure,
         margin: Array,
-        now: Centring,
+        now: BarrierState,
         totals: PassTotals,
     ) -> Tree:
         stage, live, lead = self.stage, pressure.live, tuple(range(len(self.bounds.lead)))
@@ -257,7 +259,13 @@ class InteriorPoint:
         return work.send("change in the bounds' cost", "weigh the bounds", self._merit, args, view)
 
     def _overrule(
-        self, found: Sequence[Bounded], leg: Leg, limits: Any, chances: Any, t: Array, margin: Array
+        self,
+        found: Sequence[Bounded],
+        leg: Leg,
+        limits: Limits | None,
+        chances: Chances,
+        t: Array,
+        margin: Array,
     ) -> Leg:
         """Replace a choice that breaks a bound at once, where another breaks it less."""
         modes, rank = leg.choice.shape, leg.choice.ndim
@@ -275,14 +283,14 @@ class InteriorPoint:
         self,
         found: Sequence[Bounded],
         leg: Leg,
-        limits: Any,
-        chances: Any,
+        limits: Limits | None,
+        chances: Chances,
         share: Array,
         excess: Excess,
         point: Interior,
         change: Change,
         pressure: Pressure,
-        now: Centring,
+        now: BarrierState,
         scales: Magnitudes,
     ) -> Array:
         margin, moved = pressure.margin[..., None, :], point.moved(change, share, 0.0)
@@ -321,7 +329,7 @@ class InteriorPoint:
             roots = {key: align(x, stage.modes, stage.axes) for key, x in roots.items()}
             return Gaussian.of(rules.point(stage, leg.state.mean, leg.inputs).mean, roots)
 
-        def widen(found: Tree, leg: Leg, chances: Any, state: Gaussian) -> Tree:
+        def widen(found: Tree, leg: Leg, chances: Chances, state: Gaussian) -> Tree:
             # Each branch has a bound of its own, so the gaps between their means do not count.
             centred = Gaussian.of(0 * state.mean, state.roots)
             later = rules.advance(stage, leg.state, leg.choice, chances, centred).cov

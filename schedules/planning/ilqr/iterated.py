@@ -1,7 +1,7 @@
 """Planning along a path: linearise, pass costs backward, roll forward, and repeat.
 
 This is iterative LQR (Li and Todorov 2004), with a path for each mode that the future depends on.
-`interior` adds the messages of constraints and limits, and `attempts` the restarts.
+Constraints and limits enter each pass through an interior point.
 """
 
 from dataclasses import dataclass, replace
@@ -37,24 +37,23 @@ from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.ilqr import barrier_schedule
 from factorgraph.schedules.planning.ilqr.barrier_schedule import (
     FREE,
-    RUNNING,
     STARTING,
-    Centring,
+    BarrierState,
     PassTotals,
 )
 from factorgraph.schedules.planning.ilqr.bounds import Bounds
 from factorgraph.schedules.planning.ilqr.interior_point import InteriorPoint
+from factorgraph.schedules.planning.ilqr.line_search import HALVING, HALVINGS, line_search
 from factorgraph.schedules.planning.ilqr.restarts import (
     ATTEMPT,
     ITERATION,
     Attempts,
-    Course,
     Progress,
+    WarmStart,
 )
 from factorgraph.schedules.planning.policy import Leg, Policy
 from factorgraph.variables import TIME
 
-HALVING, HALVINGS = "halving", 8
 #: A longer plan has more local optima, so the default number of random attempts grows with it.
 FEWEST_RESTARTS, MOST_RESTARTS = 4, 12
 #: An attempt gives up once its steps have been damped this much without a gain.
@@ -151,7 +150,7 @@ class IteratedBinding(PlanBinding):
         self.interior = InteriorPoint(self, bounds) if bounds else None
         self._chancy = bounds is not None and bool(bounds.quantiles.any())
         #: Bounds must hold whichever mode the start is in, so all modes share the first decision.
-        self._tied = bool(bounds and stage.modes)
+        self.tied = bool(bounds and stage.modes)
         #: Riccati's matrix and gain without the bounds, which say how paths spread about the plan.
         self.feedback = None
         if self._chancy or stage.smoothed or (self.branches and stage.constraints):
@@ -159,7 +158,7 @@ class IteratedBinding(PlanBinding):
             view = labels.fields(stage.modes, gain=(labels.inputs, labels.state))
             self.feedback = Edge("feedback without bounds", free, (TIME,), fill=0, view=view)
         self.attempts = attempts = Attempts(self)
-        improve = Repeat(ITERATION, [*self._line_search(), *self._backward()], until=self.done)
+        improve = Repeat(ITERATION, [*line_search(self), *self._backward()], until=self.done)
         body = [*attempts.begin(), *([self.interior.begin()] if self.interior else []), improve]
         if stage.smoothed:
             first = wire("spread as the guess does", _guessed, [self.law], self.feedback)
@@ -209,7 +208,7 @@ class IteratedBinding(PlanBinding):
         legs, found, value, excess = self.rows(workspace, self.attempts.best)
         law = Law(legs.inputs - np.matvec(found.gain, legs.state.mean), found.gain, legs.choice)
         status, converged = workspace[self.attempts.record][0], self.checked(workspace)
-        if self._tied and converged:  # the law is for one who knows the mode
+        if self.tied and converged:  # the law is for one who knows the mode
             law.step[0] += found.step[0]
         value, feasible = value.moved(-legs.state.mean), bool(status.violation == 0)
         return Policy(problem, law, value, decision, legs, False, converged, feasible, excess)
@@ -229,98 +228,22 @@ class IteratedBinding(PlanBinding):
     def replanner(self) -> Replanner:
         """Return what a controller calls at each step. Its default passes are a budget."""
         budget = not self.how.tol or replace(self.how, spread=None) == IN_THE_LOOP
-        return Replanner(self, None if budget else self.checked)
+        found = super().replanner()
+        found.check = None if budget else self.checked
+        return found
 
     def _followed(self, law: Law, leg: Leg, t: Array, first: Decision, known: Array) -> Law:
         """Return a step's law, in which the modes share the `first` decision once it is `known`."""
         shared = law._replace(step=first.inputs - leg.inputs, choice=first.choice)
         return rules.either(known & (t == self.past), shared, law)
 
-    def _law(self, known: Any = True) -> Any:
+    def law_to_follow(self, known: Derived | bool = True) -> Derived | Edge:
+        """Return the law, in which `tied` modes share the first decision once that is `known`."""
         args = self.law, self.path, Index(TIME), self.decision, known
-        return Derived(self._followed, *args) if self._tied else self.law
+        return Derived(self._followed, *args) if self.tied else self.law
 
-    def _line_search(self) -> list[Step]:
-        stage, inside = self.stage, self.interior
-        # A convex problem needs no test of its steps, once they keep within the bounds.
-        sure = self.convex and inside is not None
-        rebased = self.branches and not stage.choices and not sure
-        search = inside and inside.centring
-
-        def set_out(start: Situation) -> tuple[Situation, float, float]:
-            return start._replace(cov=0.0 if self.branches else None), 0.0, 0.0
-
-        def length(halving: Array, now: Centring | None) -> Array:
-            # New gains change the spread, so a step of zero first sets the cost to beat.
-            share = np.where(halving < rebased, 0.0, 0.5 ** (halving - float(rebased)))
-            return share if now is None else share * now.primal
-
-        def follow(share: Array, t: Array, now: Situation, leg: Leg, law: Law, limits: Any) -> Leg:
-            inputs = leg.inputs + share * law.step + np.matvec(law.gain, now.mean - leg.state.mean)
-            choice = law.choice
-            if self._tied:
-                modes, likeliest = tuple(range(now.probs.ndim)), now.probs == now.probs.max()
-                mean = (now.probs[..., None] * inputs).sum(modes) / now.probs.sum()
-                shared = mean, np.where(likeliest, choice, 0).max()
-                inputs, choice = rules.either(t == self.past, shared, (inputs, choice))
-            return Leg(now, np.clip(inputs, *limits) if limits else inputs, choice)
-
-        def judge(i: Array, halving: Array, spent: Array, now: Progress, *bounds: Any) -> Tree:
-            spent = np.where(np.isnan(spent), np.inf, spent)
-            baseline, gains = (halving < rebased) & (now.cost < np.inf), spent <= now.cost
-            if bounds:
-                owed, search, totals = bounds
-                owed = owed - np.where(search.phase == RUNNING, totals.cost, 0.0)
-                gains = sure | (spent + owed <= now.cost + 1e-13 * search.size)
-                gains = (search.primal == 0) | (gains & (spent < np.inf))
-            accepted = (i == 0) | (gains & (halving >= rebased))
-            return accepted, now._replace(cost=np.where(accepted | baseline, spent, now.cost))
-
-        def step_on(leg: Leg, chances: Any, state: Gaussian, cost: Quadratic, spent: Array) -> Tree:
-            weights = rules.taken(stage, leg.state.probs, leg.choice)
-            spent = spent + np.where(weights > 0, weights * cost.value, 0.0).sum()
-            return rules.advance(stage, leg.state, leg.choice, chances, state), spent
-
-        def adopt(held: Array, accepted: Array, trial: Leg, leg: Leg, start: Situation) -> Leg:
-            leg = rules.either(accepted, trial, leg)
-            still = leg.state._replace(mean=start.mean, cov=0.0 if self.branches else None)
-            return rules.either(held, Leg(still, 0.0, leg.choice), leg)
-
-        point = Derived(self._spread_point, self.trial, self.feedback or self.law)
-        work = Transition(stage, self.port_inputs, point, 0, self.active, self.noisy)
-        cost, share = work.expected("cost of the step"), Derived(length, Index(HALVING), search)
-        law = self._law(Derived(lambda i: i > 0, Index(ITERATION)))
-        limits: Any = self.limits
-        if sure and limits:  # clipping may lose an unstable plant, which the barrier would not
-            limits = Derived(rules.either, self.attempts.held, Limits(-np.inf, np.inf), limits)
-        args: list[Any] = [share, Index(TIME), self.ahead, self.path, law, limits]
-        moved = [self.trial, work.chances, work.state, cost, self.spent]
-        if inside and not sure:
-            owed = [self.owed, inside.merit(work, share)]
-            work.sends.append(wire("add up", np.add, owed, self.owed, bookkeeping=True))
-        roll = [
-            wire("follow the law", follow, args, self.trial),
-            *work.sends,
-            wire("step on", step_on, moved, (self.ahead, self.spent)),
-        ]
-        args = [Index(ITERATION), Index(HALVING), self.spent, self.progress]
-        args += [self.owed, search, inside.totals] if inside else []
-        sums = (self.ahead, self.spent, self.owed)
-        tries: list[Step] = [
-            wire("set out", set_out, [self.start], sums, bookkeeping=True),
-            self.along(roll),
-            wire("compare costs", judge, args, (self.accepted, self.progress)),
-        ]
-        if search:
-            args = [search, share, self.accepted]
-            tries.append(wire("note the step's length", _taken, args, search, bookkeeping=True))
-        args = [self.attempts.holding, self.accepted, self.trial, self.path, self.start]
-        return [
-            Repeat(HALVING, tries, until=self.accepted),
-            self.along([wire("keep the cheaper", adopt, args, self.path, bookkeeping=True)]),
-        ]
-
-    def _spread_point(self, leg: Leg, law: Law) -> Gaussian:
+    def spread_point(self, leg: Leg, law: Law) -> Gaussian:
+        """Return a step's state and inputs, with the spread that they have under a law."""
         stage = self.stage
         mean = rules.point(stage, leg.state.mean, leg.inputs).mean
         if not self.branches or not stage.n:
@@ -331,7 +254,7 @@ class IteratedBinding(PlanBinding):
     def _point(self, leg: Leg, law: Law | None) -> Gaussian:
         """Return the vector that derivatives are taken by, with its spread under any `law`."""
         point = rules.point(self.stage, leg.state.mean, leg.inputs)
-        roots = {} if law is None else self._spread_point(leg, law).roots
+        roots = {} if law is None else self.spread_point(leg, law).roots
         return Gaussian.of(point.mean, point.roots | roots)
 
     def _backward(self) -> list[Step]:
@@ -342,7 +265,7 @@ class IteratedBinding(PlanBinding):
             damping = np.where(accepted, eased, np.maximum(1.0, 10 * now.damping))
             return Progress(np.where(held, np.inf, now.cost), damping, False)
 
-        def lower(now: Centring, totals: PassTotals) -> Centring:
+        def lower(now: BarrierState, totals: PassTotals) -> BarrierState:
             return barrier_schedule.lowered(
                 now, totals, self.how.tol, self.convex, bool(stage.choices)
             )
@@ -368,14 +291,10 @@ class IteratedBinding(PlanBinding):
         promised = Derived(
             lambda x, y: (x.probs * y.value).sum(), self.start, self.value.at(time=self.past)
         )
-        if self._tied:
+        if self.tied:
             leg = self.path.at(time=self.past)
-            args = [
-                self.first,
-                leg,
-                self.start,
-                Derived(_trust_region, self.progress, leg, self.limits),
-            ]
+            trust = Derived(_trust_region, self.progress, leg, self.limits)
+            args = [self.first, leg, self.start, trust]
             steps.append(wire("decide for all modes at once", self._shared, args, self.decision))
             promised = Derived(lambda decision: decision.cost, self.decision)
         args = [Index(ITERATION), self.progress, promised, self.attempts.now, self.attempts.passes]
@@ -384,15 +303,9 @@ class IteratedBinding(PlanBinding):
             steps += (
                 inside.spread(Derived(lambda law: law.gain, self.feedback)) if self._chancy else []
             )
-            steps += inside.forward(self._law())
-            args += [
-                holding,
-                self.attempts.resumed,
-                self.first,
-                inside.totals,
-                inside.centring,
-                inside.scales,
-            ]
+            steps += inside.forward(self.law_to_follow())
+            args += [holding, self.attempts.resumed, self.first]
+            args += [inside.totals, inside.centring, inside.scales]
             found += [inside.centring, inside.scales]
         return [*steps, wire("test for convergence", self._check, args, tuple(found))]
 
@@ -417,7 +330,13 @@ class IteratedBinding(PlanBinding):
         return bend
 
     def _check(
-        self, i: Array, now: Progress, promised: Array, course: Course, passes: Array, *bounds: Any
+        self,
+        i: Array,
+        now: Progress,
+        promised: Array,
+        course: WarmStart,
+        passes: Array,
+        *bounds: Any,
     ) -> Tree:
         tol: Array = self.how.tol
         rest: Tree = ()
@@ -459,7 +378,7 @@ class IteratedBinding(PlanBinding):
 
     def _decide(self, record: Tree, best: Tree, start: Situation) -> Decision:
         (status, cost), leg = record, best.leg
-        if self._tied or not self.stage.modes:
+        if self.tied or not self.stage.modes:
             first = (0,) * len(self.stage.modes)
             return Decision(leg.inputs[first], leg.choice[first], status.cost)
         # Short of convergence a further step is untried, so only reconcile the modes' inputs.
@@ -469,10 +388,6 @@ class IteratedBinding(PlanBinding):
 
 def _guessed(law: Law) -> Feedback:
     return Feedback(0.0, law.gain)
-
-
-def _taken(now: Centring, share: Array, accepted: Array) -> Centring:
-    return now._replace(taken=np.where(accepted, share, 0.0))
 
 
 def _trust_region(now: Progress, leg: Leg, limits: Limits | None) -> TrustRegion:

@@ -15,7 +15,7 @@ from factorgraph.families import Arrays, scalar
 from factorgraph.layout.sliced.messages import shape
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.options import generator
-from factorgraph.schedules.planning.bellman.rules import Law, Situation, either
+from factorgraph.schedules.planning.bellman.rules import Law, Limits, Situation, either
 from factorgraph.schedules.planning.formulation.problem import Task
 from factorgraph.schedules.planning.ilqr.bounds import Excess, snapped
 from factorgraph.schedules.planning.policy import Leg
@@ -53,7 +53,7 @@ class Guess(NamedTuple):
     choice: Array
 
 
-class Course(NamedTuple):
+class WarmStart(NamedTuple):
     """What a controller's plan hands to the next.
 
     It is `warm` if it starts from the last plan, which had a `cost`. It earns random attempts at a
@@ -85,7 +85,7 @@ class Attempts:
         self.guess = Edge("guess", Guess(Spec((m,)), Spec((), int)), (ATTEMPT, TIME), fill=0)
         self.wander = Edge("random inputs", Spec((m,)), fill=0.0)
         self.spread = Edge("spread", Spec((m,)))
-        self.course = Edge("course", Spec((len(Course._fields),)), fill=0.0)
+        self.course = Edge("course", Spec((len(WarmStart._fields),)), fill=0.0)
         self.passes = Edge("passes made", Spec(), fill=0.0, view=scalar("passes"))
         self.finished = Edge("no more attempts", Spec((), bool), view=scalar("finished"))
         like = BestStep(
@@ -108,10 +108,8 @@ class Attempts:
         inputs, choices = arrays[self.guess]
         arrays[self.passes][0][...] = 0.0
         if isinstance(guess, dict):
-            arrays[self.earlier][0][...], arrays[self.course][0][...] = (
-                guess["rows"],
-                guess["course"],
-            )
+            arrays[self.earlier][0][...] = guess["rows"]
+            arrays[self.course][0][...] = guess["course"]
             drawn = slice(HELD, 1 + MOST_RETRIES)
         else:
             inputs[0, plan.past : -1], choices[0, plan.past : -1] = guess or (0.0, 0)
@@ -132,8 +130,8 @@ class Attempts:
 
     @property
     def now(self) -> Derived:
-        """The `Course`."""
-        return Derived(lambda row: Course(*row), self.course)
+        """The `WarmStart`."""
+        return Derived(lambda row: WarmStart(*row), self.course)
 
     @property
     def resumed(self) -> Derived:
@@ -174,12 +172,12 @@ class Attempts:
         self,
         attempt: Array,
         t: Array,
-        now: Course,
+        now: WarmStart,
         guess: Guess,
         earlier: Array,
         last: Array,
         spread: Array,
-        limits: Any,
+        limits: Limits | None,
     ) -> Tree:
         fresh = np.where(t == self.plan.past, 1.0, math.sqrt(1 - SMOOTHNESS**2))
         wander = SMOOTHNESS * last + fresh * guess.inputs
@@ -188,22 +186,15 @@ class Attempts:
             centre = np.where(limits.upper - limits.lower < np.inf, sum(limits) / 2, 0.0)
         inputs = np.where(attempt == 0, guess.inputs, centre + spread * wander)
         held = _held(attempt, now)
-        own: list[Array] = [
-            0.0,
-            np.where(held, 0.0, inputs),
-            0.0,
-            np.where(held, 0, guess.choice),
-            0.0,
-        ]
+        inputs, choice = np.where(held, 0.0, inputs), np.where(held, 0, guess.choice)
+        own: list[Array] = [0.0, inputs, 0.0, choice, 0.0]
         places = linalg.spans(dict(enumerate(map(math.prod, self._kept)))).values()
         mean, inputs, gain, choice, *prices = (
             np.where((attempt == 0) & (now.warm > 0), earlier[at].reshape(form), other)
             for at, form, other in zip(places, self._kept, own, strict=False)
         )
-        state, choice = (
-            Situation(0.0, mean, 0.0 if self.plan.branches else None),
-            choice.astype(int),
-        )
+        state = Situation(0.0, mean, 0.0 if self.plan.branches else None)
+        choice = choice.astype(int)
         return Leg(state, inputs, choice), Law(0.0, gain, choice), wander, next(iter(prices), None)
 
     def end(self) -> list[Step]:
@@ -246,7 +237,7 @@ class Attempts:
         row = np.concatenate([np.ravel(part) for part in parts])
         return either(better, (own, np.where(abs(row) < np.inf, row, 0.0)), kept)
 
-    def _trimmed(self, t: Array, inputs: Array, excess: Excess, limits: Any) -> Array:
+    def _trimmed(self, t: Array, inputs: Array, excess: Excess, limits: Limits | None) -> Array:
         """Return inputs that keep their own bounds exactly, however early the search has ended."""
         assert self.plan.interior is not None
         bounds, still = self.plan.interior.bounds, np.zeros(self.plan.stage.m)
@@ -257,7 +248,13 @@ class Attempts:
         return snapped(inputs, limits, tol) if limits else inputs
 
     def _review(
-        self, attempt: Array, better: Array, now: Course, own: Progress, record: Tree, passes: Array
+        self,
+        attempt: Array,
+        better: Array,
+        now: WarmStart,
+        own: Progress,
+        record: Tree,
+        passes: Array,
     ) -> tuple[Array, Array]:
         plan, warm, first = self.plan, now.warm > 0, attempt == 0
         sound = own.converged & (own.violation == 0)
@@ -273,8 +270,8 @@ class Attempts:
         if plan.convex and not plan.how.restarts:
             more = more & ~(sound | (warm & own.converged))
         cost = np.where(better, own.cost, record[0].cost)
-        return np.stack(Course(now.warm, cost, rate, credit, badly.astype(float))), ~more
+        return np.stack(WarmStart(now.warm, cost, rate, credit, badly.astype(float))), ~more
 
 
-def _held(attempt: Array, now: Course) -> Array:
+def _held(attempt: Array, now: WarmStart) -> Array:
     return (attempt == HELD) & ((now.warm == 0) | (now.badly > 0))

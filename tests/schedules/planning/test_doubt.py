@@ -11,6 +11,8 @@ from scipy import integrate, optimize, stats
 
 import factorgraph as fg
 from factorgraph import schedules
+from factorgraph.engine.interpreter import Interpreter
+from factorgraph.engine.native.kernel import Kernel
 from factorgraph.nodes import (
     Categorical,
     Constraint,
@@ -157,6 +159,30 @@ def test_a_probe_keeps_the_inputs_bounds_and_is_left_out_where_it_is_no_use():
     assert fg.plan(g, "u", 6, **PLAIN).action == fg.plan(g, "u", 6, None, exact, **PLAIN).action
 
 
+def test_probes_are_compiled_by_the_first_act_and_agree_with_numpy(monkeypatch):
+    g, x, u = scalar()
+    s, y, goal = g.discrete("s", 2), g.real("y", 1, "time"), fg.Parameter("goal", 0.0)
+    g.add(Categorical(s, [0.5, 0.5]), Normal(x.first, 0.0, cov=1e-4), Normal(y, x, cov=0.01))
+    g.add(Normal(x, x.prev + fg.select([1.0, -1.0], s) * u.prev, cov=1e-4))
+    g.add(Cost(x - goal), Cost(u, weight=0.1))
+    pilot, slow = (fg.Controller(g, u, 10, compiled=how) for how in (None, False))
+    assert abs(pilot.act(0.0)) < 0.01 and abs(slow.act(0.0)) < 0.01
+    wanted = slow.act(0.0, parameters={"goal": 5.0})
+    monkeypatch.delattr(Kernel, "of")
+    monkeypatch.delattr(Interpreter, "run")
+    assert abs(wanted) > 0.1 and pilot.act(0.0, parameters={"goal": 5.0}) == pytest.approx(wanted)
+
+
+def test_a_timetable_of_modes_says_when_an_inputs_effect_is_in_doubt():
+    g, x, u = scalar()
+    s, fitted, y = g.discrete("s", 2), g.discrete("fitted", 2, "time"), g.real("y", 1, "time")
+    g.add(Categorical(s, [0.5, 0.5]), Normal(x.first, 5.0, cov=0.01), Normal(y, x, cov=0.01))
+    g.add(Normal(x, x.prev + fg.select([[0.0, 0.0], [1.0, -1.0]], fitted, s) * u.prev, cov=1e-4))
+    g.add(Categorical(fitted, [0.5, 0.5]), Cost(x), Cost(u, weight=0.1))
+    pilot = fg.Controller(g, u, 6, data={"fitted": [0, 0, 1]}, **PLAIN)
+    assert pilot.act(5.0) == 0 and abs(pilot.act(5.0)) > 0.1
+
+
 def learner(mean, precision):
     g, x, u = scalar()
     theta = g.random("theta")
@@ -177,6 +203,8 @@ def test_a_controller_that_knows_nothing_learns_an_unstable_plant(tmp_path):
     assert abs(run.x[15:]).max() < 0.5
     np.testing.assert_allclose(run.theta_mean[-1, 0], [1.3, -0.7], atol=0.1)
     pilot.act(1.0)
+    with pytest.raises(fg.FileError, match="Save its controller"):
+        fg.save(pilot.policy, tmp_path / "policy.nc")
     fg.save(pilot, tmp_path / "pilot.nc")
     assert fg.load(tmp_path / "pilot.nc").act(0.5) == copy.copy(pilot).act(0.5) == pilot.act(0.5)
 

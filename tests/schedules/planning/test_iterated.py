@@ -173,7 +173,7 @@ def test_a_plan_leaves_a_kink_that_it_starts_on(force, inverse):
     x, u = g.real("x", 1, "time"), g.input("u", 1, "time")
     g.add(Nonlinear(x, lambda x, u: x + force(u), x.prev, u.prev, cov=0.0), Cost(x.last - 0.7))
     policy = fg.plan(
-        g, u, 2, 0.0, schedules.Iterated(restarts=0, tol=0), limits=1.0, compiled=False
+        g, u, 2, 0.0, schedules.Iterated(40, restarts=0, tol=0), limits=1.0, compiled=False
     )
     np.testing.assert_allclose(policy.action, inverse(0.7), rtol=1e-6)
 

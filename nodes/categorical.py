@@ -1,5 +1,6 @@
 """The distribution of a discrete variable."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -57,6 +58,13 @@ class Categorical(Factor):
                 f"the probabilities have shape {probs.shape}, but there are {states} states. Give "
                 "one for each; for a row per state of a parent, write fg.select(P, parent)."
             )
+
+    @property
+    def effort(self) -> int:
+        """One, and more for a table so large that its logarithms take most of the time."""
+        probs = self.ports["probs"]
+        selectors = () if is_random(probs) else probs.selectors
+        return 1 + math.prod(ref.variable.size for ref in (self.ports["out"], *selectors)) // 5000
 
     def parameter_axes(self, along: Callable[[str], Along]) -> tuple[Along, ...]:
         """Random probabilities run along the states."""

@@ -2,6 +2,7 @@
 
 Sums run on plain weights, as matrix products, while no weight comes near underflow, and on log
 weights otherwise. A state that is thousands of nats behind therefore keeps its exact weight.
+Compiled code skips the zeros of a large table; see `sparse`.
 """
 
 import functools
@@ -9,13 +10,15 @@ import math
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from factorgraph.engine.control import cond
 from factorgraph.engine.linalg import logsumexp, peak
+from factorgraph.engine.tracing.traced import Traced
 from factorgraph.engine.tree import Array, Record
+from factorgraph.messages.sparse import LEAST_ROWS, PackedTable
 
 Axes: TypeAlias = tuple[Any, ...]
 #: A sum of plain weights above this has lost nothing to underflow.
@@ -102,12 +105,18 @@ def product(potentials: Sequence[Potential], axes: Axes | None = None) -> Potent
 def sum_out(potentials: Sequence[Potential], keep: Axes) -> Potential:
     """Multiply potentials and sum over every axis but `keep`."""
     parts = [_with_plain(each) for each in potentials]
-    total = _contract([Weights(each.axes, each.plain) for each in parts], keep).values
+    logs = [Potential(each.axes, each.values) for each in parts]
+    sparse = _SparseSum.of(logs, keep)
+    total = _plain_sum(parts, keep, sparse)
 
     def in_logs() -> tuple[Array, ...]:
-        joint = product([Potential(each.axes, each.values) for each in parts])
-        summed = logsumexp(joint.values, others(joint.axes, keep), True)
-        found = _with_plain(Potential(keep, squeezed(summed, joint.axes, keep)))
+        def dense() -> Array:
+            joint = product(logs)
+            summed = logsumexp(joint.values, others(joint.axes, keep), True)
+            return squeezed(summed, joint.axes, keep)
+
+        summed = dense() if sparse is None else cond(sparse.table.few, sparse.folded, dense)
+        found = _with_plain(Potential(keep, summed))
         return found.values, found.scale, found.plain
 
     values, shift, plain = cond(_safe(total).all(), lambda: (np.log(total), 0.0, total), in_logs)
@@ -116,9 +125,16 @@ def sum_out(potentials: Sequence[Potential], keep: Axes) -> Potential:
 
 def max_out(potentials: Sequence[Potential], keep: Axes) -> Potential:
     """Multiply potentials and maximise over every axis but `keep`."""
-    joint = product(potentials)
-    best = joint.values.max(others(joint.axes, keep), keepdims=True)
-    return Potential(keep, squeezed(best, joint.axes, keep), joint.scale)
+    joint, sparse = product(potentials), _SparseSum.of(potentials, keep)
+
+    def dense() -> Array:
+        values = product(potentials).values
+        return squeezed(values.max(others(joint.axes, keep), keepdims=True), joint.axes, keep)
+
+    if sparse is None:
+        return Potential(keep, dense(), joint.scale)
+    best = cond(~sparse.table.very_few, dense, lambda: sparse.folded(by_max=True))
+    return Potential(keep, best, joint.scale)
 
 
 def normalise(potentials: Sequence[Potential], axes: Axes) -> tuple[Potential, Array]:
@@ -169,16 +185,35 @@ def spread(potentials: Sequence[Potential], later: Weights, keep: Axes) -> Weigh
     """
     if set(keep) <= set(later.axes):
         return later.marginal(keep)
-    weights = [Weights(each.axes, _with_plain(each).plain) for each in potentials]
-    total = _contract(weights, later.axes).values
+    parts = [_with_plain(each) for each in potentials]
+    forth = _SparseSum.of(potentials, later.axes)
+    back = forth and _SparseSum.of(
+        [Potential(later.axes, later.values), forth.big], forth.small.axes
+    )
+    total = _plain_sum(parts, later.axes, forth)
 
     def in_weights() -> Array:
         ratio = Weights(later.axes, later.values * (1.0 / np.maximum(total, SAFE)))
-        return _contract([*weights, ratio], keep).values
+        return _contract([*(Weights(each.axes, each.plain) for each in parts), ratio], keep).values
 
-    def in_logs() -> Array:
+    def dense() -> Array:
         share = conditional(product(potentials), later.axes)
         return Weights(share.axes, share.values * later.on(share.axes)).marginal(keep).values
+
+    def sparse(forth: _SparseSum, back: _SparseSum | None) -> Array:
+        logs = np.where(later.values > 0, np.log(later.values) - forth.folded(), -np.inf)
+        ratio, small = Potential(later.axes, logs), forth.small
+        if back is None or not set(keep) <= set(small.axes):
+            joint = product([small, ratio, forth.big])
+            return Weights(joint.axes, np.exp(joint.values)).marginal(keep).values
+        found = np.exp(small.values + back._replace(small=ratio).folded())
+        return Weights(small.axes, found / found.sum()).marginal(keep).values
+
+    def in_logs() -> Array:
+        if forth is None:
+            return dense()
+        few = forth.table.few & (back.table.few if back else True)
+        return cond(few, lambda: sparse(forth, back), dense)
 
     return Weights(keep, cond((_safe(total) | (later.values == 0)).all(), in_weights, in_logs))
 
@@ -217,6 +252,47 @@ def draw_by_normal(weights: Array, noise: Array) -> Array:
     from scipy.special import ndtr
 
     return draw(weights, ndtr(noise))
+
+
+class _SparseSum(NamedTuple):
+    """The sum over all axes but `keep` of a `small` potential times a `big` one, packed."""
+
+    small: Potential
+    big: Potential
+    keep: Axes
+    table: PackedTable
+
+    @classmethod
+    def of(cls, potentials: Sequence[Potential], keep: Axes) -> "_SparseSum | None":
+        """Return the sum if a kernel could gain by skipping zeros. NumPy would not."""
+        *rest, big = sorted(potentials, key=lambda each: np.size(each.values))
+        if not rest or not isinstance(big.values, Traced):
+            return None
+        small, sizes = product(rest), dict(zip(big.axes, big.values.shape, strict=True))
+        inner = tuple(axis for axis in big.axes if axis not in keep)
+        rows = math.prod(sizes[axis] for axis in inner)
+        columns = math.prod(n for axis, n in sizes.items() if axis not in small.axes)
+        if min(rows, columns) < LEAST_ROWS or not set(inner) <= set(small.axes) <= {*inner, *keep}:
+            return None
+        table = big.on(inner + keep)
+        return cls(
+            small, big, keep, PackedTable.of(table.reshape(rows, *table.shape[len(inner) :]))
+        )
+
+    def folded(self, by_max: bool = False) -> Array:
+        """Return the logs of the sum, or of the largest term, without the potentials' scales."""
+        inner = tuple(axis for axis in self.big.axes if axis not in self.keep)
+        vector = self.small.on(self.keep + inner)
+        return self.table.folded(vector.reshape(*vector.shape[: len(self.keep)], -1), by_max)
+
+
+def _plain_sum(parts: Sequence[Potential], keep: Axes, sparse: _SparseSum | None) -> Array:
+    """Return a sum of plain weights; or zeros, as if they underflowed, where logs are quicker."""
+
+    def dense() -> Array:
+        return _contract([Weights(each.axes, each.plain) for each in parts], keep).values
+
+    return dense() if sparse is None else cond(~sparse.table.very_few, dense, lambda: 0.0)
 
 
 def _safe(total: Array) -> Array:

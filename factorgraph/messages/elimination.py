@@ -88,20 +88,10 @@ class Update(NamedTuple):
         return Moments(moved.mean, moved.cov + self.others.cov, total(free, None))
 
 
-def condition(
-    residual: Gaussian,
-    kept: Gaussian | None = None,
-    others: Gaussian | None = None,
-    seen: Array = None,
-    later: Moments | Rooted | None = None,
-    past: int = 0,
-    rivals: int = 0,
-    reading: Array = None,
-    independent: bool = False,
-) -> Update:
-    """Condition on ``residual = 0``.
+class Conditioning(NamedTuple):
+    """The task of conditioning on ``residual = 0``.
 
-    Parameters
+    Attributes
     ----------
     residual
         Prediction less reading, (..., p).
@@ -109,74 +99,72 @@ def condition(
         See the module's equations.
     seen
         Which components of `residual` count; all by default.
+    rivals
+        How many of the last leading axes are modes that compete. One that predicts a reading
+        exactly outweighs any that only gives it a density, in any units.
     later
         The posterior of z, if it is known already. `Update.others` then includes it.
     past
         With a `Rooted` for `later`: how many leading components of `others` are a standard normal
         source. Their posterior comes back apart, as `Update.past`.
-    rivals
-        How many of the last leading axes are modes that compete. One that predicts a reading
-        exactly outweighs any that only gives it a density, in any units.
     reading
         The reading within `residual`, if it is at hand. What it fixes then keeps all its digits.
     independent
-        Whether the readings' noises are expected to be independent. It only changes the speed.
+        Whether the readings' noises are expected to be independent. That only saves time, but the
+        `Factors` may then lack a whitener.
     """
-    return conditioned(residual, kept, others, seen, later, past, rivals, reading, independent)[0]
+
+    residual: Gaussian
+    kept: Gaussian
+    others: Gaussian
+    seen: Array = None
+    rivals: int = 0
+    later: Any = None
+    past: int = 0
+    reading: Array = None
+    independent: bool = False
+
+    def counted(self, values: Array) -> Array:
+        """Return values (..., p) with zeros for the components that are not seen."""
+        return values if self.seen is None else np.where(self.seen, values, 0.0)
 
 
-def conditioned(
-    residual: Gaussian,
-    kept: Gaussian | None = None,
-    others: Gaussian | None = None,
-    seen: Array = None,
-    later: Moments | Rooted | None = None,
-    past: int = 0,
-    rivals: int = 0,
-    reading: Array = None,
-    independent: bool = False,
-) -> tuple[Update, Factors]:
-    """As `condition`, and return the matrices too. They lack a whitener if `independent`."""
-    kept, others = kept or stack([]), others or stack([])
-    given = (residual, kept, others, seen, later, past)
+def condition(
+    residual: Gaussian, kept: Gaussian | None = None, seen: Array = None, rivals: int = 0
+) -> Update:
+    """Condition on ``residual = 0``; see `Conditioning`."""
+    return solved(Conditioning(residual, kept or stack([]), stack([]), seen, rivals))[0]
 
-    def reflected(few_sources: bool = False) -> Factors:
-        found = _by_reflection(*given, few_sources)
-        return found if rivals else found._replace(root=_without_vanished(found, kept))
 
-    def factored() -> tuple[Array, Factors]:
-        if not rivals and _has_few_sources(residual, kept, others, seen):
-            return np.False_, reflected(few_sources=True)
-        regular, quick = _by_cholesky(*given)
-        return regular, cond(regular, lambda: quick, reflected)
+def solved(task: Conditioning) -> tuple[Update, Factors]:
+    """Return the result of a conditioning, and its matrices."""
+    residual, kept, others, seen, rivals, later, past, reading, independent = task
 
     def whitened() -> tuple[Array, Array, Array]:
         innovation = np.vecmat(miss, factors.whitener)
         surprise = np.where(factors.random, innovation, 0.0)
         return innovation, surprise, (surprise * surprise).sum(-1)
 
-    miss = -residual.mean if seen is None else np.where(seen, -residual.mean, 0.0)
+    miss = task.counted(-residual.mean)
     if shared := independent and shared_sources(residual, kept.roots | others.roots):
         many = IndependentReadings(residual, shared, seen, WELL_CONDITIONED)
-        regular, quick = _by_information(many, *given)
-        factors = cond(regular, lambda: quick, lambda: factored()[1])
+        regular, quick = _by_information(task, many)
+        factors = cond(regular, lambda: quick, lambda: _factored(task)[1])
         found = many.innovations(miss)
         innovation, surprise, square = cond(regular, lambda: found, whitened)
     else:
-        regular, factors = factored()
+        regular, factors = _factored(task)
         innovation, surprise, square = whitened()
     log_likelihood = factors.log_scale - 0.5 * square
     mean = kept.mean + np.vecmat(innovation, factors.gain)
 
     def checked() -> tuple[Array, Array]:
-        terms = residual.extent.mean if seen is None else np.where(seen, residual.extent.mean, 0.0)
-        terms = np.vecmat(terms, abs(factors.whitener))
+        terms = np.vecmat(task.counted(residual.extent.mean), abs(factors.whitener))
         # A mean that is now known exactly must not keep round-off for a later reading to trip on.
         extent = kept.extent.mean + np.vecmat(terms, abs(factors.gain))
         read: Array = 0.0
         if reading is not None:
-            read = reading if seen is None else np.where(seen, reading, 0.0)
-            read = np.vecmat(np.vecmat(read, factors.whitener), factors.gain)
+            read = np.vecmat(np.vecmat(task.counted(reading), factors.whitener), factors.gain)
         known = (factors.root == 0).all(-2) & (cleared(mean - read, 1e-2 * extent) == 0)
         found = point_masses.weighed(log_likelihood, factors.certain, innovation, terms, rivals)
         return found, np.where(known, read, mean)
@@ -205,8 +193,17 @@ def conditioned(
     return update, factors
 
 
-def _has_few_sources(residual: Gaussian, kept: Gaussian, others: Gaussian, seen: Array) -> bool:
+def _factored(task: Conditioning) -> tuple[Array, Factors]:
+    """Return whether the covariance route served, and the matrices."""
+    if not task.rivals and _has_few_sources(task):
+        return np.False_, _by_reflection(task, few_sources=True)
+    regular, quick = _by_cholesky(task)
+    return regular, cond(regular, lambda: quick, lambda: _by_reflection(task, few_sources=False))
+
+
+def _has_few_sources(task: Conditioning) -> bool:
     """Tell whether a few readings, with no noise of their own, use up all the new sources."""
+    residual, kept, others, seen, *_ = task
     p, n = residual.size, kept.size
     own = [root for source, root in residual.roots.items() if source not in kept.roots]
     if not 0 < p <= max(n // 3, 1) or not n or any(root.shape[-2] for root in own):
@@ -230,10 +227,9 @@ def _without_vanished(factors: Factors, kept: Gaussian) -> Array:
     return np.where(vanished, 0.0, factors.root)
 
 
-def _by_cholesky(
-    residual: Gaussian, kept: Gaussian, others: Gaussian, seen: Array, later: Any, past: int
-) -> tuple[Array, Factors]:
+def _by_cholesky(task: Conditioning) -> tuple[Array, Factors]:
     """Return whether the covariance route is accurate here, and what it gives."""
+    residual, kept, others, seen, _, later, past, *_ = task
     both, p, n, q = stack([residual, kept]), residual.size, kept.size, others.size
     flats = both.flat | others.flat
     both, others = replace(both, flat={}), replace(others, flat={})
@@ -290,19 +286,12 @@ def _by_cholesky(
     )
 
 
-def _by_information(
-    many: IndependentReadings,
-    residual: Gaussian,
-    kept: Gaussian,
-    others: Gaussian,
-    seen: Array,
-    later: Any,
-    past: int,
-) -> tuple[Array, Factors]:
+def _by_information(task: Conditioning, many: IndependentReadings) -> tuple[Array, Factors]:
     """As `_by_cholesky`, with innovations that are the misses in units of their own noise."""
+    residual, kept, others, seen, _, later, past, *_ = task
     p, nothing = residual.size, replace(stack([]), flat=residual.flat)
-    vectors = many.narrowed(kept), many.narrowed(others)
-    regular, found = _by_cholesky(nothing, *vectors, None, later, past)
+    rest = Conditioning(nothing, many.narrowed(kept), many.narrowed(others), later=later, past=past)
+    regular, found = _by_cholesky(rest)
     return regular & many.accurate, found._replace(
         whitener=linalg.unset((p, p)),
         random=np.ones(p, bool),
@@ -313,25 +302,13 @@ def _by_information(
     )
 
 
-def _by_reflection(
-    residual: Gaussian,
-    kept: Gaussian,
-    others: Gaussian,
-    seen: Array,
-    later: Any,
-    past: int,
-    few_sources: bool,
-) -> Factors:
+def _by_reflection(task: Conditioning, few_sources: bool) -> Factors:
+    """Return the matrices by reflecting the roots, which is right for any input."""
+    residual, kept, others, seen, rivals, later, past, *_ = task
     everything, p, n = stack([residual, kept, others]), residual.size, kept.size
-    spare = [np.zeros((1, everything.size))] * (
-        not any(u.shape[-2] for u in everything.roots.values())
-    )
-    rows = join([*everything.roots.values(), *spare], -2, 2)
-    extent = join([*everything.extent.roots.values(), *spare], -2, 2)
-    masks = [
-        everything.flat.get(s, np.zeros(u.shape[-2], bool)) for s, u in everything.roots.items()
-    ]
-    flat = join([*masks, np.zeros(len(spare), bool)], -1)
+    if not any(root.shape[-2] for root in everything.roots.values()):
+        everything += Gaussian.of(np.zeros(everything.size), {None: np.zeros((1, everything.size))})
+    rows, extent, flat = everything.rows()
     if seen is not None:
         rows = np.where(join([seen, np.ones(n + others.size, bool)], -1)[..., None, :], rows, 0.0)
 
@@ -373,7 +350,7 @@ def _by_reflection(
             lambda: quick,
             lambda: triangularise(sources, abs(sources), past).rows,
         )
-    return Factors(
+    found = Factors(
         whitener=linalg.upper_inverse(T[..., :p, :p]),
         random=random,
         certain=certain,
@@ -388,3 +365,4 @@ def _by_reflection(
         past_root=past_root,
         free=loose.mT @ loose if everything.flat else None,
     )
+    return found if rivals else found._replace(root=_without_vanished(found, kept))

@@ -100,6 +100,12 @@ class Gaussian(Record):
         ]
         return total(parts, np.zeros((self.size, other.size)))
 
+    def rows(self) -> tuple[Array, Array, Array]:
+        """Return all the sources' roots end to end, their extents, and which rows are flat."""
+        masks = [self.flat.get(s, np.zeros(root.shape[-2], bool)) for s, root in self.roots.items()]
+        roots, extent = (linalg.join([*x.values()], -2, 2) for x in (self.roots, self.extent.roots))
+        return roots, extent, linalg.join(masks, -1)
+
     def times(self, A: Array) -> "Gaussian":
         """Return ``A @ self``, for A of shape (..., m, n)."""
         return self._mapped(lambda rows: rows @ A.mT, lambda rows: rows @ abs(A).mT)

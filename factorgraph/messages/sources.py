@@ -130,14 +130,9 @@ def one_at_a_time(
     first, sweeps
         (..., p): which outputs the first sweep takes, if not all. And the most sweeps.
     """
-    p, sizes = outputs.size, [root.shape[-2] for root in outputs.roots.values()]
-    R, E = (linalg.join([*x.values()], -2, 2) for x in (outputs.roots, outputs.extent.roots))
-    masks = [
-        outputs.flat.get(s, np.zeros(k, bool)) for s, k in zip(outputs.roots, sizes, strict=True)
-    ]
-    flat, k = linalg.join(masks, -1) if outputs.flat else None, sum(sizes)
-    given = [outputs.mean, R[..., 0, :], seen, *tree.leaves(numbers)]
-    shapes = [np.shape(x)[:-1] for x in (*given, *masks)]
+    R, E, flat = outputs.rows()
+    given = [outputs.mean, R[..., 0, :], seen, flat, *tree.leaves(numbers)]
+    (k, p), shapes = R.shape[-2:], [np.shape(x)[:-1] for x in given]
     lead = np.broadcast_shapes(*shapes)
 
     def by_output(x: Array) -> Array:
@@ -161,7 +156,7 @@ def one_at_a_time(
         return found, new, np.where(number == 0, 1.0, change)
 
     belief = Root(np.zeros((*lead, k)), np.broadcast_to(np.eye(k), (*lead, k, k)))
-    if flat is not None:
+    if outputs.flat:
         belief = belief._replace(flat=np.broadcast_to(flat, (*lead, k)))
     start = Reweighted(np.zeros(lead), belief, np.zeros(lead, int))
     state = start, tree.apply(by_output, sites or GaussianSite(0.0, 0.0, 0.0, 0.0)), np.zeros(())

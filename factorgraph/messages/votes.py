@@ -56,9 +56,8 @@ def counted(
     whole, p = stack([*(x.residual for x in misfits), *jumps, *kept]), sum(x.size for x in priors)
     costs, width = (linalg.join([x[i] for x in misfits], -1) for i in (1, 2))
     leads, last, widest = old or Votes(*np.zeros((3, p)))
-    masks = [whole.flat.get(s, np.zeros(x.shape[-2], bool)) for s, x in whole.roots.items()]
-    flat = linalg.join(masks, -1)
-    roots = np.where(flat[..., None], 0.0, linalg.join([*whole.roots.values()], -2, 2))
+    roots, _, flat = whole.rows()
+    roots = np.where(flat[..., None], 0.0, roots)
     spread = (roots * roots).sum(-2) + 1e-200
     units, mean, seen = roots / np.sqrt(spread)[..., None, :], whole.mean[..., :p], width > 0
     own, variance = units[..., :p], spread[..., :p]

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.families import Arrays, Family
@@ -88,12 +89,8 @@ class SlicePosterior:
         final: Any,
         queried_moments: dict[SliceClique, tuple[Any, Axes, Axes]],
     ) -> None:
-        self.work, self.later, self.final, self.queried_moments = (
-            work,
-            later,
-            final,
-            queried_moments,
-        )
+        self.work, self.later, self.final = work, later, final
+        self.queried_moments = queried_moments
         first = len(work.tables) - len(steps)
         self._consumer = {i: (first + n, step) for n, step in enumerate(steps) for i in step.inputs}
         self._found: dict[tuple[int, Axes], Any] = {}
@@ -186,7 +183,6 @@ def filtered(work: ForwardWork) -> None:
 
 def start(context: Context, phase: Slice) -> Send:
     """Return the send that turns around at the last step, where nothing more is to come."""
-
     store, rule = context.store, functools.partial(nothing_more, phase.after)
     noise = context.draws(phase.after.size) if context.draws and phase.after.reals else None
     args = [store.forward(phase.after), noise]
@@ -207,9 +203,8 @@ class Conditioned(NamedTuple):
 
 def arriving(context: Context, phase: Slice) -> Any:
     """Return the backward message that reaches a slice."""
-    after = phase.after
-    if after.discretes or after.reals:
-        return context.store.backward(after)
+    if phase.after.slots:
+        return context.store.backward(phase.after)
     return Derived(lambda: Backward(None, None))
 
 
@@ -267,7 +262,7 @@ def smoothed(context: Context, phase: Slice, smoother: Smoother) -> list[Send]:
     for query in phase.queries:
         readout.answer(query)
     earlier, before = store.earlier(phase), phase.before
-    if before.discretes or before.reals:
+    if before.slots:
         weights = readout.weights(before.discretes, 0)
         source = rooted or (
             readout.moments(phase.carried, [rules.PAST], before.modes)
@@ -342,7 +337,7 @@ def _home(phase: Slice, query: Query) -> SliceClique | None:
 
 def _positions(sizes: dict[Any, int], wanted: Sequence[Hashable]) -> Any:
     """Return where some vectors lie among others that are end to end: a slice, if they adjoin."""
-    starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
-    found = [starts[key] + i for key in wanted for i in range(sizes[key])]
+    places = spans(sizes)
+    found = [places[key].start + i for key in wanted for i in range(sizes[key])]
     run = range(found[0], found[0] + len(found))
     return slice(run.start, run.stop) if found == list(run) else found

@@ -102,11 +102,7 @@ class BeliefBinding(ChainBinding):
             self.context.noise = lambda each: self._noise(each, _child_size(each.factor))
         elif drawing:
             self.context.draws = lambda size: self._noise(len(self.noise), size)
-        for answer in self.answers.values():
-            names = {ref.variable.name for ref in answer.refs}
-            answer.flat = any(
-                i.flat and names & {slot.name for slot in i.slots} for i in self.cliques
-            )
+        self.mark_flat(self.answers.values())
         self.losses = None
         if losses:
             self.losses = Edge(
@@ -158,15 +154,8 @@ class BeliefBinding(ChainBinding):
     def _forward(self, phase: Slice, answering: bool) -> ForwardWork:
         work = self.forward(phase, answering)
         if self.losses and work.collapsed:
-            work.sends.append(
-                wire(
-                    "record",
-                    lambda loss: loss,
-                    [part(work.collapsed, "loss")],
-                    self.losses,
-                    bookkeeping=True,
-                )
-            )
+            args = [part(work.collapsed, "loss")]
+            work.sends.append(wire("record", lambda x: x, args, self.losses, bookkeeping=True))
         return work
 
     def _noise(self, owner: Hashable, size: int) -> Edge:

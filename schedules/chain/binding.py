@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from factorgraph.errors import (
 )
 from factorgraph.families import scalar
 from factorgraph.layout.flat.linear import true_evidence
-from factorgraph.layout.sliced.answers import Arrangement
+from factorgraph.layout.sliced.answers import Answer, Arrangement
 from factorgraph.layout.sliced.cliques import SliceClique
 from factorgraph.layout.sliced.grounding import Grounding
 from factorgraph.layout.sliced.port_inputs import PortInputs
@@ -87,6 +87,12 @@ class ChainBinding(Binding):
         self.cliques = [clique for phase in self.phases for clique in phase.cliques]
         self.flat = any(clique.flat for clique in self.cliques)
         self.exact = all(i.exact for i in self.cliques) and not any(p.merged for p in self.phases)
+
+    def mark_flat(self, answers: Iterable[Answer]) -> None:
+        """Note which of some answers can be flat, in any slice of the planned chain."""
+        flat = {slot.name for clique in self.cliques if clique.flat for slot in clique.slots}
+        for answer in answers:
+            answer.flat = any(ref.variable.name in flat for ref in answer.refs)
 
     def count_votes(self) -> None:
         """Let the planned filter's later readings outvote its outliers; see `messages.votes`."""
@@ -155,10 +161,13 @@ class ChainBinding(Binding):
 
     def smoothing(self, smoother: backward.Smoother) -> list[Step]:
         """Return the backward pass, which starts from whatever crosses the last step."""
-        context, last = self.context, self.phases[-1]
-        crosses = last.after.discretes or last.after.reals
-        start = [self.at_end(backward.start(context, last))] if crosses else []
-        return start + self.sweep(lambda p: backward.smoothed(context, p, smoother), reverse=True)
+        sends = functools.partial(backward.smoothed, self.context, smoother=smoother)
+        return self.turn(self.context) + self.sweep(sends, reverse=True)
+
+    def turn(self, context: Context) -> list[Step]:
+        """Return any step that it takes to turn around at the end of the series."""
+        last = self.phases[-1]
+        return [self.at_end(backward.start(context, last))] if last.after.slots else []
 
     def at_end(self, send: Send) -> Step:
         """Return a loop that makes one send at the last step."""

@@ -120,8 +120,7 @@ def widened(
     front = (*np.shape(checkpoint.log_evidence), *shape(new.modes))
     mean, root = np.zeros((*front, new.size)), np.zeros((*front, new.size, new.size))
     flat = np.zeros(mean.shape, bool) if new.flat else None
-    starts = np.cumsum([0, *shape(new.reals)])
-    places = {slot: np.arange(starts[i], starts[i + 1]) for i, slot in enumerate(new.reals)}
+    places = {slot: np.arange(new.size)[span] for slot, span in new.spans.items()}
     for slot in new.reals:
         if slot not in old.reals:
             mean[..., places[slot]] = align(value(slot), batch, batch + new.modes)

@@ -27,7 +27,7 @@ from factorgraph.learning.adjoints import Adjoint, shifted, slopes_of, unshifted
 from factorgraph.learning.learners import SHIFT
 from factorgraph.learning.statistics import rooted
 from factorgraph.messages.discrete import Axes, union
-from factorgraph.messages.elimination import Factors, Update
+from factorgraph.messages.elimination import Factors, Update, solved
 from factorgraph.messages.gaussian import Gaussian, stack
 from factorgraph.schedules.chain import plates, rules
 from factorgraph.schedules.chain.tallies import Tally
@@ -153,7 +153,7 @@ class _ShiftedWork(SliceWork):
 
     def _arriving_vectors(self, modes: Axes, state: Any, with_source: bool) -> dict[Hashable, Any]:
         vectors, before = super()._arriving_vectors(modes, state, with_source), self.phase.before
-        for slot, span in linalg.spans({slot: slot.size for slot in before.reals}).items():
+        for slot, span in before.spans.items():
             slopes = {_PAST: np.eye(before.size)[:, span]}
             vectors[slot] = Derived(shifted, vectors[slot], slopes)
         return vectors
@@ -182,8 +182,8 @@ class _ShiftedWork(SliceWork):
 
 def _update(readings: Any, kept: Any, queried: Any, *rest: Any) -> tuple[Update, Factors]:
     readings = [(unshifted(vector), reading) for vector, reading in readings]
-    vectors = [*map(unshifted, kept)], [*map(unshifted, queried)]
-    return rules.factored(readings, *vectors, *rest[:-1], independent=False)  # for the whitener
+    task = rules.conditioning(readings, [*map(unshifted, kept)], [*map(unshifted, queried)], *rest)
+    return solved(task._replace(independent=False))  # the adjoints need the whitener
 
 
 def _along_tangent(

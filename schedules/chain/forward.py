@@ -18,9 +18,7 @@ from factorgraph.messages import discrete
 from factorgraph.messages.discrete import Potential, union
 from factorgraph.messages.gaussian import Root
 from factorgraph.schedules.chain import rules
-from factorgraph.schedules.chain.families import (
-    CollapseFamily,
-)
+from factorgraph.schedules.chain.families import CollapseFamily
 from factorgraph.schedules.chain.work import SliceWork, part
 from factorgraph.schedules.collapse import Capacity
 

@@ -15,7 +15,7 @@ from factorgraph.layout.sliced.messages import shape
 from factorgraph.layout.sliced.timeline import Timeline
 from factorgraph.results.draws import SAMPLE
 from factorgraph.results.explanation import Explanation
-from factorgraph.schedules.chain import backward, traceback
+from factorgraph.schedules.chain import traceback
 from factorgraph.schedules.chain.beliefs import Pass
 from factorgraph.schedules.chain.binding import ChainBinding
 from factorgraph.schedules.collapse import Collapse, KeepLast, Merge, Prune
@@ -79,7 +79,7 @@ class PathBinding(ChainBinding):
         )
         merges = drawn and bool(merging)
         if merges and last.after.reals:
-            back.append(self.at_end(backward.start(context, last)))
+            back += self.turn(context)
         back += self.sweep(
             lambda p: traceback.traced_back(context, p, self._chances(), self._record, merges),
             reverse=True,

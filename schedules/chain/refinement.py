@@ -99,8 +99,6 @@ class Refinement:
     ) -> list[Step]:
         """Return the `first` forward pass, and the loop that goes back and then forward again."""
         binding, context = self._binding, replace(self._binding.context, draws=None)
-        last = binding.phases[-1]
-        crosses = last.after.discretes or last.after.reals
 
         def forth(phase: Slice) -> list[Send]:
             work = ForwardWork(context, phase)
@@ -110,7 +108,7 @@ class Refinement:
         def begin(phase: Slice) -> list[Send]:
             return (work := first(phase)).sends + self.records(work)
 
-        body = [binding.at_end(backward.start(context, last))] if crosses else []
+        body = binding.turn(context)
         body += binding.sweep(lambda phase: self.back(phase, smoother), reverse=True)
         body += [self.judge(), *binding.sweep(forth)]
         return [*binding.sweep(begin), Repeat(REFINEMENT, body, until=self.settled)]

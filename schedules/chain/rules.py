@@ -13,7 +13,7 @@ from factorgraph.layout.sliced.messages import Forward, realigned, shape
 from factorgraph.layout.sliced.slices import Frontier
 from factorgraph.messages import discrete, mixture, sources
 from factorgraph.messages.discrete import Axes, Potential, Weights, align, others
-from factorgraph.messages.elimination import Factors, Update, conditioned
+from factorgraph.messages.elimination import Conditioning, Update, solved
 from factorgraph.messages.gaussian import PAST, Gaussian, Moments, Root, Rooted, retilted, stack
 from factorgraph.ports import log_weights
 from factorgraph.schedules.collapse import Capacity
@@ -124,33 +124,25 @@ def read_early(
 ) -> tuple[Gaussian, sources.Reweighted]:
     """Condition on some residuals, as a rule for `reweigh`."""
     residual = stack([vector for vector, _ in readings])
-    found = update(readings, [sources.sources_of(residual)], [], None, rivals=rivals)
+    found = update(readings, [sources.sources_of(residual)], [], rivals)
     return residual, sources.Reweighted(found.log_likelihood, found.kept, found.resolved)
 
 
-def update(
+def update(*args: Any) -> Update:
+    """Condition a clique on its residuals; see `conditioning`."""
+    return solved(conditioning(*args))[0]
+
+
+def conditioning(
     readings: Sequence[tuple[Gaussian, Reading]],
     kept: Sequence[Gaussian],
     queried: Sequence[Gaussian],
-    later: Moments | Rooted | None,
-    past: int = 0,
-    rivals: int = 0,
-    independent: bool = False,
-) -> Update:
-    """Condition a clique on its residuals."""
-    return factored(readings, kept, queried, later, past, rivals, independent)[0]
-
-
-def factored(
-    readings: Sequence[tuple[Gaussian, Reading]],
-    kept: Sequence[Gaussian],
-    queried: Sequence[Gaussian],
-    later: Moments | Rooted | None,
-    past: int,
     rivals: int,
+    later: Moments | Rooted | None = None,
+    past: int = 0,
     independent: bool = False,
-) -> tuple[Update, Factors]:
-    """As `update`, and return its matrices too."""
+) -> Conditioning:
+    """Return a clique's readings and vectors end to end, as one task."""
     seen = values = None
     if any(each.seen is not None for _, each in readings):
         masks = [np.ones(x.size, bool) if each.seen is None else each.seen for x, each in readings]
@@ -160,7 +152,7 @@ def factored(
         values = linalg.join(parts, -1)
     residual = stack([vector for vector, _ in readings])
     vectors = residual, stack(kept), stack(queried)
-    return conditioned(*vectors, seen, later, past, rivals, values, independent)
+    return Conditioning(*vectors, seen, rivals, later, past, values, independent)
 
 
 def log_table(factor: Factor, axes: Axes, members: int, ports: dict[str, Any]) -> Potential:

@@ -62,9 +62,7 @@ class ChainStep(sliced.SlicedProgram):
         answers = sliced.answers(chain.arrangement, about)
         chain.plan(collapse, sliced.queries(answers, line), self.reach + 3)
         chain.count_votes()
-        for answer in answers.values():
-            names = {ref.variable.name for ref in answer.refs}
-            answer.flat = any(i.flat and names & {s.name for s in i.slots} for i in chain.cliques)
+        chain.mark_flat(answers.values())
         self.refinement: Refinement | None = None
         if (
             lag
@@ -117,7 +115,7 @@ class ChainStep(sliced.SlicedProgram):
         turns = [
             Phase(steps, [backward.start(self.chain.context, each)], reach=0)
             for steps, each in slices
-            if each.after.discretes or each.after.reals
+            if each.after.slots
         ]
         return turns + [
             Phase(steps, needed(sends(x)), reach=reach, reverse=True)

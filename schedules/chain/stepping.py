@@ -95,7 +95,7 @@ def _at_frontier(
 ) -> Belief | None:
     """Return a variable's part of a forward message, if that holds all its members."""
     slots = grounding.slots(variable)
-    if not set(slots) <= {*frontier.reals, *frontier.discretes}:
+    if not set(slots) <= set(frontier.slots):
         return None
     weights, state, _ = cursor.read(forward)
     weights = weights and discrete.probabilities(weights)
@@ -103,9 +103,7 @@ def _at_frontier(
     def member(slot: Any) -> Any:
         if variable.kind == "discrete":
             return weights.marginal((slot,)).values
-        start = sum(each.size for each in frontier.reals[: frontier.reals.index(slot)])
-        parts = state.moments().part(slice(start, start + slot.size))
-        return averaged(parts, frontier.modes, weights, ())
+        return averaged(state.moments().part(frontier.spans[slot]), frontier.modes, weights, ())
 
     sizes = grounding.sizes
     plates = {dim: sizes[dim] for dim in variable.over if dim in sizes}

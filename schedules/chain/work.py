@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factorgraph.engine.control import steady
-from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Edge
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import Derived, Sender, wire
@@ -28,11 +27,7 @@ from factorgraph.messages.discrete import Axes, union
 from factorgraph.messages.gaussian import OWN, Gaussian, Root, gaussian
 from factorgraph.ports import prediction_error
 from factorgraph.schedules.chain import plates, rules
-from factorgraph.schedules.chain.families import (
-    LogDensityFamily,
-    TiltFamily,
-    reading_names,
-)
+from factorgraph.schedules.chain.families import LogDensityFamily, TiltFamily, reading_names
 from factorgraph.schedules.chain.lines import KeptLines
 from factorgraph.schedules.chain.plates import Plate
 from factorgraph.schedules.collapse import Collapse
@@ -154,9 +149,9 @@ class SliceWork(Sender):
             [(vectors[key], reading) for key, reading in readings.items()],
             [(padding | vectors)[slot] for slot in kept],
             [vectors[key] for key in queried],
+            len(modes),
             later,
             past,
-            len(modes),
             clique.independent_readings,
         )
         name = f"update({', '.join(map(str, kept or clique.slots))})"
@@ -225,22 +220,11 @@ class SliceWork(Sender):
             renamed = Derived(lambda m: replace(m.weights, axes=before), self.arriving)
             self.add_table(before, renamed)
         for each in plates.tables(phase.tables):
-            one = each.members[0] if isinstance(each, Plate) else each
-            axes = one.discretes
-            ports = (
-                port_inputs.stacked(each.members, axes, {})
-                if isinstance(each, Plate)
-                else port_inputs.ports(one, axes, {})
-            )
-            rule = functools.partial(
-                rules.log_table,
-                one.factor,
-                axes,
-                len(each.members) if isinstance(each, Plate) else 0,
-            )
-            edge = self.send(
-                str(each), "log density", rule, [ports], LogDensityFamily(self.labels), one.factor
-            )
+            members, density = plates.members(each), LogDensityFamily(self.labels)
+            axes = members[0].discretes
+            ports = self._ports(members, axes, {})
+            rule = functools.partial(rules.log_table, each.factor, axes, ports.pop("members", 0))
+            edge = self.send(str(each), "log density", rule, [ports], density, each.factor)
             self.add_table(axes, edge)
         fresh = [slot for slot in phase.fresh if not port_inputs.grounding.is_real(slot)]
         for slot in fresh:
@@ -274,7 +258,7 @@ class SliceWork(Sender):
         vectors: dict[Hashable, Any] = (
             {rules.PAST: Derived(rules.source_of, state)} if with_source else {}
         )
-        for slot, span in spans({slot: slot.size for slot in before.reals}).items():
+        for slot, span in before.spans.items():
             vectors[slot] = Derived(functools.partial(_component, span), state)
         return vectors
 
@@ -282,10 +266,8 @@ class SliceWork(Sender):
         self, instance: Instance, modes: Axes, vectors: dict[Any, Any], out: Any = None
     ) -> Edge:
         factor, noise, port_inputs = instance.factor, self.context.noise, self.context.port_inputs
-        ports, slot = (
-            port_inputs.ports(instance, modes, vectors, without=factor.child),
-            instance.defines,
-        )
+        ports = port_inputs.ports(instance, modes, vectors, without=factor.child)
+        slot = instance.defines
         if out is None and slot and slot.name in port_inputs.grounding.observed:
             out = port_inputs.data(slot)
         kind, forward = factor.predictor(given=out is not None)
@@ -299,11 +281,8 @@ class SliceWork(Sender):
         return self.send(name, "predict", rule, [ports, noise and noise(instance)], view, factor)
 
     def _defined(self, instance: Instance, modes: Axes, vectors: dict[Any, Any]) -> Any:
-        found, port_inputs, slot = (
-            self._predict(instance, modes, vectors),
-            self.context.port_inputs,
-            instance.defines,
-        )
+        port_inputs, slot = self.context.port_inputs, instance.defines
+        found = self._predict(instance, modes, vectors)
         if slot and instance.factor.counts and slot.name in port_inputs.grounding.observed:
             return Derived(rules.read, found, port_inputs.data(slot), port_inputs.seen(slot))
         return found
@@ -321,11 +300,7 @@ class SliceWork(Sender):
         self, plate: Plate, gappy: bool, modes: Axes, vectors: dict[Any, Any]
     ) -> tuple[Any, rules.Reading]:
         """Return a plate's residuals and readings. Children with gaps are added to `vectors`."""
-        port_inputs, members, factor = (
-            self.context.port_inputs,
-            plate.members,
-            plate.members[0].factor,
-        )
+        port_inputs, members, factor = self.context.port_inputs, plate.members, plate.factor
         ports = port_inputs.stacked(
             members, modes, vectors, without=factor.child if gappy else None
         )
@@ -335,14 +310,8 @@ class SliceWork(Sender):
             return plates.end_to_end(vector, len(members), len(modes)).named(plate)
 
         view = PredictionFamily(self.labels, modes, "out")
-        edge = self.send(
-            f"{plate} -> {'out' if gappy else 'residual'}",
-            "predict",
-            predict,
-            [ports],
-            view,
-            factor,
-        )
+        name = f"{plate} -> {'out' if gappy else 'residual'}"
+        edge = self.send(name, "predict", predict, [ports], view, factor)
         if not gappy:
             return edge, rules.Reading()
         children: list[Any] = [each.defines for each in members]

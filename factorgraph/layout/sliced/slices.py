@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from factorgraph import memory
+from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Edge, Send
 from factorgraph.layout.sliced.cliques import SliceClique, cliques
 from factorgraph.layout.sliced.grounding import ONCE, Grounding, Instance, Slot
@@ -49,6 +50,16 @@ class Frontier:
         groups = (self.discretes, self.reals, self.modes)
         discretes, reals, modes = (tuple(slot.older() for slot in group) for group in groups)
         return Frontier(discretes, reals, modes, self.flat)
+
+    @property
+    def slots(self) -> Axes:
+        """All the slots; none if nothing crosses."""
+        return (*self.discretes, *self.reals)
+
+    @property
+    def spans(self) -> dict[Slot, slice]:
+        """Where each real slot lies in the Gaussian."""
+        return spans({slot: slot.size for slot in self.reals})
 
     @property
     def size(self) -> int:

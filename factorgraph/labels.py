@@ -50,7 +50,7 @@ def labelled(
         coords[dim], indexes[dim], _ = axes.made[key]
     shape, data = tuple([len(labels) for _, labels in every]), np.asarray(array)
     values = data if data.shape == shape else np.broadcast_to(data, shape)
-    return _makers().array(tuple(coords), coords, indexes, name, values)
+    return _makers().stamp(tuple(coords), coords, indexes, name)(values)
 
 
 def unused(name: str, taken: Container[Any]) -> str:
@@ -83,7 +83,7 @@ def side_by_side(
 def stamp(first: "xr.DataArray") -> Callable[[np.ndarray], "xr.DataArray"]:
     """Return a function that puts other values of the same shape under the labels of `first`."""
     coords, indexes = dict(first.coords.variables), dict(first.xindexes)
-    return functools.partial(_makers().array, first.dims, coords, indexes, first.name)
+    return _makers().stamp(first.dims, coords, indexes, first.name)
 
 
 def dataset(parts: Mapping[Any, Any]) -> "xr.Dataset":
@@ -150,9 +150,9 @@ for _name in (
 
 
 class _Makers(NamedTuple):
-    """``array(dims, coords, indexes, name, values)``, ``dataset(variables, coords, indexes)``."""
+    """``stamp(dims, coords, indexes, name)(values)``, ``dataset(variables, coords, indexes)``."""
 
-    array: Callable[..., "xr.DataArray"]
+    stamp: Callable[..., Callable[[np.ndarray], "xr.DataArray"]]
     dataset: Callable[..., "xr.Dataset"]
 
 
@@ -168,7 +168,7 @@ def _makers() -> _Makers:
 def _sound(makers: _Makers) -> bool:
     """Tell whether every slot gets filled, and reads back. A constructor would import Dask."""
     (coordinate, index), values = _coordinate("x", ("a", "b")), np.arange(2.0)
-    made = makers.array(("x",), {"x": coordinate}, {"x": index}, "y", values)
+    made = makers.stamp(("x",), {"x": coordinate}, {"x": index}, "y")(values)
     whole = makers.dataset({"y": made.variable}, {"x": coordinate}, {"x": index})
     filled = all(
         hasattr(each, slot)
@@ -189,37 +189,42 @@ def _sound(makers: _Makers) -> bool:
 def _public() -> _Makers:
     import xarray as xr
 
-    def array(dims: Any, coords: dict, indexes: dict, name: Any, values: Any) -> "xr.DataArray":
-        return xr.DataArray(values, xr.Coordinates(_copies(coords), _copies(indexes)), dims, name)
+    def stamp(dims: Any, coords: dict, indexes: dict, name: Any) -> Callable[..., "xr.DataArray"]:
+        return lambda x: xr.DataArray(
+            x, xr.Coordinates(_copies(coords), _copies(indexes)), dims, name
+        )
 
-    return _Makers(array, lambda variables, *labels: xr.Dataset(variables, xr.Coordinates(*labels)))
+    return _Makers(stamp, lambda variables, *labels: xr.Dataset(variables, xr.Coordinates(*labels)))
 
 
 def _direct() -> _Makers:
     import xarray as xr
 
     class Unguarded(xr.DataArray):
-        """The same slots, without xarray's slow check on each assignment."""
+        """The same slots, without xarray's constructor and its check on each assignment."""
 
         __slots__ = ()
-        __setattr__ = object.__setattr__  # type: ignore[assignment]
+        __init__, __setattr__ = object.__init__, object.__setattr__  # type: ignore[assignment]
 
     new, variable_type, array_type = object.__new__, xr.Variable, xr.DataArray
 
-    def array(dims: Any, coords: dict, indexes: dict, name: Any, values: Any) -> "xr.DataArray":
-        variable: Any = new(variable_type)
-        variable._data, variable._dims = values, dims
-        variable._attrs = variable._encoding = None
-        made: Any = new(Unguarded)
-        made._variable, made._name, made._close = variable, name, None
-        made._coords, made._indexes = _Borrowed(coords), _Borrowed(indexes)
-        made.__class__ = array_type
-        return made
+    def stamp(dims: Any, coords: dict, indexes: dict, name: Any) -> Callable[..., "xr.DataArray"]:
+        def array(values: np.ndarray) -> "xr.DataArray":
+            variable: Any = new(variable_type)
+            variable._data, variable._dims = values, dims
+            variable._attrs = variable._encoding = None
+            made: Any = Unguarded()
+            made._variable, made._name, made._close = variable, name, None
+            made._coords, made._indexes = _Borrowed(coords), _Borrowed(indexes)
+            made.__class__ = array_type
+            return made
+
+        return array
 
     def whole(variables: dict, coords: dict, indexes: dict) -> "xr.Dataset":
         return xr.Dataset._construct_direct(variables | coords, set(coords), indexes=indexes)
 
-    return _Makers(array, whole)
+    return _Makers(stamp, whole)
 
 
 def _coordinate(dim: str, labels: Any, _: str = "") -> tuple["xr.Variable", "xr.Index"]:

@@ -1,5 +1,6 @@
 """Beliefs that are views of a snapshot's buffer. In a small update, labelling is the main cost."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,16 +18,19 @@ Place = tuple[int, tuple[int, ...]]
 
 
 class _Source:
-    """What all the beliefs about one variable of a stream share."""
+    """What all the beliefs about one variable of a stream share. Stamps are made at first use."""
 
     def __init__(self, first: Any) -> None:
         self.first = first
-        self.stamps: dict[str, Callable[[np.ndarray], xr.DataArray]] = {}
+        self.mean, self.cov, self.probs = (
+            functools.partial(self._stamped, name, rank)
+            for name, rank in [("mean", 1), ("cov", 2), ("probs", 0)]
+        )
 
-    def stamp(self, name: str, *own: Any) -> Callable[[np.ndarray], "xr.DataArray"]:
-        """Return the stamp for one labelled part of the beliefs."""
-        self.stamps[name] = stamp(self.first._label(np.float64(0.0), name, *own))
-        return self.stamps[name]
+    def _stamped(self, name: str, rank: int, values: np.ndarray) -> "xr.DataArray":
+        own = (self.first.components, self.first.components.twin)[:rank] if rank else ()
+        setattr(self, name, made := stamp(self.first._label(np.float64(0.0), name, *own)))
+        return made(values)
 
 
 def _shared(name: str) -> Any:
@@ -44,7 +48,8 @@ class BufferedGaussian(GaussianBelief):
     dims, axes, components = _shared("dims"), _shared("axes"), _shared("components")
     states, companions, _probs, _free = (), "", None, None
 
-    #: Set by `reader`, which has no time for a constructor.
+    #: `reader` sets these itself, which is quicker than a constructor.
+    __init__ = object.__init__  # type: ignore[assignment]
     _source: _Source
     _buffer: np.ndarray
     _place: Place
@@ -52,14 +57,12 @@ class BufferedGaussian(GaussianBelief):
     @property
     def mean(self) -> "xr.DataArray":
         """The mean: (batch, the variable's plates, components)."""
-        source = self._source
-        return (source.stamps.get("mean") or source.stamp("mean", self.components))(self._mean)
+        return self._source.mean(self._mean)
 
     @property
     def cov(self) -> "xr.DataArray":
         """The covariance: (batch, the variable's plates, components, components_)."""
-        source, axis = self._source, self.components
-        return (source.stamps.get("cov") or source.stamp("cov", axis, axis.twin))(self._cov)
+        return self._source.cov(self._cov)
 
     @property
     def _cov(self) -> np.ndarray:  # type: ignore[override]
@@ -91,8 +94,7 @@ class BufferedDiscrete(DiscreteBelief):
     @property
     def probs(self) -> "xr.DataArray":
         """The probabilities: (batch, the variable's plates, states)."""
-        source = self._source
-        return (source.stamps.get("probs") or source.stamp("probs"))(self._probs)
+        return self._source.probs(self._probs)
 
     def part(self, dim: str, chosen: slice) -> Any:
         """Return the belief along a slice of one dimension."""
@@ -112,20 +114,22 @@ def reader(
     """
     source, ring, shape = _Source(first), len(places[0]), places[0][0][1]
     cuts = [slice(at, at + math.prod(shape)) for at, _ in places[0]]
-    vector, discrete = len(shape) == 1, isinstance(first, DiscreteBelief)
-    covs, frees, new = (*places, ())[1], (*places, None, None)[2], object.__new__
+    covs, frees = () if isinstance(first, DiscreteBelief) else places[1], (*places, None, None)[2]
+
+    def proper(buffer: np.ndarray, t: int) -> BufferedGaussian:
+        found, i = BufferedGaussian(), t % ring  # type: ignore[call-arg]
+        found._source, found._buffer, found._place = source, buffer, covs[i]
+        found._mean = buffer[cuts[i]]
+        return found
 
     def read(buffer: np.ndarray, newest: int) -> Any:
         i = (newest - lag) % ring if newest > lag else 0
-        values = buffer[cuts[i]] if vector else buffer[cuts[i]].reshape(shape)
-        if discrete:
-            return BufferedDiscrete(source, values)
+        if not covs:
+            return BufferedDiscrete(source, buffer[cuts[i]].reshape(shape))
+        found = proper(buffer, i)
+        found._mean = found._mean.reshape(shape)
         if frees is None or not np.count_nonzero(free := _cut(buffer, frees[i])):
-            found = new(BufferedGaussian)
-            found._source, found._mean, found._buffer = source, values, buffer
-            found._place = covs[i]
             return found
-        cov = _cut(buffer, covs[i])
-        return GaussianBelief(first.dims, first.axes, first.components, values, cov, free=free)
+        return GaussianBelief(*found.__reduce__()[1], free=free)
 
-    return read
+    return proper if covs and len(shape) == 1 and not lag and frees is None else read

@@ -30,7 +30,6 @@ class FastPath:
         assert call is not None
         self._buffer, self._table, self._run = stepper.buffer, call.table, call.run
         self._faults, self._snapshot = stepper.buffer.data, recurrence.snapshot
-        self._draw = recurrence.draw if recurrence.random else None
         self._depth = len(stepper.slots)
         #: For each place in the ring: its rows by key, and those of floats with their shapes.
         self._places = [
@@ -48,6 +47,9 @@ class FastPath:
                 self._bounds.append((start, stop, phase.reach or 0))
             else:
                 self._past += [start, stop]
+        plain = [reach for *_, reach in self._bounds] == [0] and not recurrence.random
+        #: The bounds of a filter's one loop, if there is no more to aim and nothing to draw.
+        self._alone = self._bounds[0][:2] if plain else None
         variables = problem.template.variables
         named = [key for key in program.rows if key in variables]
         self._codes = {
@@ -93,11 +95,11 @@ class FastPath:
                 rows[name][...] = self.stepper.blanks[name]
             elif name not in rows or not self._put(name, rows[name], value):
                 return self.decline(last)
-        table = self._table
-        for start, stop, reach in self._bounds:
-            table[start], table[stop] = t - reach, t + 1
-        if self._draw is not None:
-            self._draw(self.stepper, t)
+        if self._alone:
+            table, (start, stop) = self._table, self._alone
+            table[start], table[stop] = t, t + 1
+        else:
+            self._aim(t)
         try:
             self._run()
         except Exception:  # from the audit of a user's function, which the checked way repeats
@@ -141,6 +143,11 @@ class FastPath:
         if type(data) is not dict:
             return data
         return {name: self._values(name, value) for name, value in data.items()}
+
+    def _aim(self, t: int) -> None:
+        for start, stop, reach in self._bounds:
+            self._table[start], self._table[stop] = t - reach, t + 1
+        self.stepper.recurrence.draw(self.stepper, t)
 
     def _values(self, name: str, value: Any) -> Any:
         if type(value) is _ARRAY or name not in self._labels:

@@ -88,11 +88,14 @@ def _format(path: Path, formats: Mapping[str, Any]) -> Any:
 
 
 def _text(path: Path) -> str:
+    parts, length = [], 0
     try:
         with (gzip.open if _zipped(path) else open)(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(MOST_BYTES + 1)
+            while length <= MOST_BYTES and (part := file.read(2**20)):
+                parts.append(part)
+                length += len(part)
     except UnicodeDecodeError as error:
         raise GraphError(f"It is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    if len(text) > MOST_BYTES:
+    if length > MOST_BYTES:
         raise TooLargeError(f"It holds more than the limit of {MOST_BYTES:,} characters.")
-    return text
+    return "".join(parts)

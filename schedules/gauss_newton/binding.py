@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from factorgraph.schedules.gauss_newton.plan import TangentPlan
 from factorgraph.schedules.gauss_newton.search import CONVERGED, SEARCHING, STALLED, SearchState
 from factorgraph.schedules.gauss_newton.tangents import Tangents
 from factorgraph.schedules.junction.binding import Marginals, pattern_key
-from factorgraph.schedules.junction.evidence import Centred, Evidence, Pattern
+from factorgraph.schedules.junction.evidence import Centred, Evidence, recast
 from factorgraph.schedules.junction.posterior import TreePosterior
 from factorgraph.schedules.junction.sends import InterpretedRunner
 
@@ -37,6 +37,13 @@ def in_numpy(rule: Callable[..., Any], *args: Any) -> Any:
     if RECORDER.get() is not None:
         raise TraceError("it runs a junction tree")
     return rule(*args)
+
+
+def repeated(body: list[Send], state: Edge, done: Callable[[Any], Any]) -> InterpretedRunner:
+    """Return the runner that repeats some sends until every member of the batch is `done`."""
+    finished = Edge("finished", Spec((), bool), view=scalar("finished", bool))
+    check = Send("check", lambda x: done(x).all(), [state], finished, bookkeeping=True)
+    return InterpretedRunner(Program([Repeat(ITERATION, [*body, check], until=finished)]))
 
 
 def with_outputs(problem: Problem) -> Problem:
@@ -78,7 +85,6 @@ class ModeSearch(Binding):
         self._given = Edge("given", tree.spec_of((evidence.states, evidence.readings, numbers)))
         like = tree.spec_of(SearchState.at(evidence.readings))
         self.estimate = Edge("estimate", like, view=families.EstimateFamily(plan, problem))
-        finished = Edge("finished", Spec((), bool), view=scalar("finished", bool))
         state, lines, body = [self._given, self.estimate], [], []
         for source in plan.tangents:
             view = families.TangentFamily(source, problem)
@@ -87,22 +93,14 @@ class ModeSearch(Binding):
             body.append(Send("linearise", rule, state, lines[-1], source=source.group.origin(0)))
         rule = functools.partial(in_numpy, self._advance)
         body.append(Send("eliminate, or shorten the step", rule, [*state, lines], self.estimate))
-        body.append(Send("check", _finished, [self.estimate], finished, bookkeeping=True))
-        self.runner = InterpretedRunner(Program([Repeat(ITERATION, body, until=finished)]))
+        self.runner = repeated(body, self.estimate, lambda x: x.status != SEARCHING)
 
     @classmethod
     def of(cls, problem: Problem, guess: Any, iterations: int, tol: float) -> "ModeSearch":
         """Return the search for a problem's pattern of evidence, which the graph keeps."""
         problem = with_outputs(problem)
         key = TangentPlan, pattern_key(problem)
-
-        def planned() -> Marginals:
-            problem.require_inputs()
-            flat = Flat.of(problem)
-            pattern = Pattern.of(flat.sites, Evidence.of(flat.sites, problem))
-            return Marginals(functools.partial(TangentPlan, flat, pattern), problem.batch)
-
-        laplace = problem.template.bound(key, planned)
+        laplace = problem.template.bound(key, lambda: Marginals.of(TangentPlan, problem))
         found = copy.copy(
             problem.template.bound(
                 (key, problem.batch_shape, problem.compiled, iterations, tol),
@@ -152,12 +150,10 @@ class ModeSearch(Binding):
         self, problem: Problem, point: np.ndarray, status: Any, iterations: Any, length: Any
     ) -> "LaplacePosterior":
         """Return Laplace's approximation at a point, with how each member's search ended."""
-        parts = {f.name: getattr(with_outputs(problem), f.name) for f in fields(Problem)}
-        found = LaplacePosterior.__new__(LaplacePosterior)
-        vars(found).update(
-            vars(self.laplace.solve(Centred(**parts, point=point), problem.compiled))
-        )
-        found.problem, found.point = Problem(**parts), point
+        problem = with_outputs(problem)
+        centred = recast(Centred, problem, point=point)
+        found: LaplacePosterior = self.laplace.solve(centred, problem.compiled, LaplacePosterior)
+        found.problem, found.point = recast(Problem, problem), point
         found.limits = self.iterations, self.tol
         found.exact = all(each.group.linear for each in self.plan.tangents)
         found.converged = bool((status == CONVERGED).all())
@@ -176,15 +172,11 @@ class ModeSearch(Binding):
     def _linearise(self, source: Tangents, given: Any, estimate: SearchState) -> families.Tangent:
         (evidence, members), faults = self._evidence(given, estimate), list[FactorGraphError]()
         rows: Rows = source.about(evidence, estimate.near[members], faults=faults)
-        if (
-            not estimate.iterations.any()
-            and not np.isfinite(rows.log_scale + rows.values[..., -1]).all()
+        if not (
+            estimate.iterations.any() or np.isfinite(rows.log_scale + rows.values[..., -1]).all()
         ):
-            cause = (
-                str(faults[0]).partition(", so the")[0]
-                if faults
-                else f"{source.group} is not finite"
-            )
+            cause = str(faults[0] if faults else f"{source.group} is not finite")
+            cause = cause.partition(", so the")[0]
             raise DataError(f"{cause}, where the search starts. Give GaussNewton a better guess=.")
         return families.Tangent(rows, members)
 
@@ -199,10 +191,6 @@ class ModeSearch(Binding):
         for into, values in zip(new, found, strict=True):
             into[members] = values
         return new
-
-
-def _finished(estimate: SearchState) -> Any:
-    return (estimate.status != SEARCHING).all()
 
 
 class LaplacePosterior(TreePosterior):

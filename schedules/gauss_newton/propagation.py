@@ -7,7 +7,7 @@ the iterations of Gauss-Newton, with moments in place of derivatives.
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,13 +15,13 @@ import numpy as np
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.engine.linalg import join
-from factorgraph.engine.program import Edge, Program, Repeat, Send
+from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError, warn_unconverged
-from factorgraph.families import Arrays, scalar
+from factorgraph.families import Arrays
 from factorgraph.labels import dataset
-from factorgraph.layout.flat import Flat, Group
+from factorgraph.layout.flat import Group
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
 from factorgraph.messages.rows import Rows
 from factorgraph.messages.sources import ALONE, Ahead
@@ -29,13 +29,12 @@ from factorgraph.options import require_count, require_size
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
-from factorgraph.schedules.gauss_newton.binding import ITERATION, in_numpy, with_outputs
+from factorgraph.schedules.gauss_newton.binding import ITERATION, in_numpy, repeated, with_outputs
 from factorgraph.schedules.gauss_newton.tangents import Tangents, as_unknown, slopes_by
 from factorgraph.schedules.junction.binding import Marginals, both_passes, pattern_key
 from factorgraph.schedules.junction.equations import GroupEquations
-from factorgraph.schedules.junction.evidence import Evidence, Pattern
+from factorgraph.schedules.junction.evidence import Evidence, Pattern, recast
 from factorgraph.schedules.junction.plan import TreePlan
-from factorgraph.schedules.junction.sends import InterpretedRunner
 from factorgraph.variables import Ref
 
 if TYPE_CHECKING:
@@ -157,10 +156,7 @@ class _Trees:
     """The tree for the `beliefs`, and that for the joint beliefs behind the `groups` of terms."""
 
     def __init__(self, problem: Problem) -> None:
-        problem.require_inputs()
-        flat = Flat.of(problem)
-        pattern = Pattern.of(flat.sites, Evidence.of(flat.sites, problem))
-        self.beliefs = Marginals(functools.partial(StandInPlan, flat, pattern), problem.batch)
+        self.beliefs = Marginals.of(StandInPlan, problem)
         forest = self.beliefs.plan.forest
         self.groups = [x for x in (forest.sources if forest else ()) if type(x) is StandInEquations]
         # Many factors read the same sites, and need only one joint belief.
@@ -187,15 +183,9 @@ class Propagation(Binding):
         ]
         view = Arrays(functools.partial(_labelled, terms[:1]))
         self._status = Edge("status", Status(*[Spec((batch,))] * 4), view=view)
-        finished = Edge("finished", Spec((), bool), view=scalar("finished", bool))
         state, rule = (self._status, *self._stand_ins), functools.partial(in_numpy, self._advance)
-        body = [
-            Send("solve, and match moments", rule, state, state),
-            Send(
-                "check", lambda x: self._done(x).all(), [self._status], finished, bookkeeping=True
-            ),
-        ]
-        self.runner = InterpretedRunner(Program([Repeat(ITERATION, body, until=finished)]))
+        send = Send("solve, and match moments", rule, state, state)
+        self.runner = repeated([send], self._status, self._done)
 
     def load(self, problem: Problem) -> Workspace:
         """Return a workspace in which each term has been fitted with nothing else known."""
@@ -228,9 +218,8 @@ class Propagation(Binding):
         return (status.matched > 1) & (status.change < self._tol)
 
     def _replaced(self, stand_ins: Sequence[StandIns]) -> Replaced:
-        parts = {f.name: getattr(self._problem, f.name) for f in fields(Problem)}
         names = (x.group.identity(0) for x in self._trees.groups)
-        return Replaced(**parts, stand_ins=dict(zip(names, stand_ins, strict=True)))
+        return recast(Replaced, self._problem, stand_ins=dict(zip(names, stand_ins, strict=True)))
 
     def _advance(self, status: Status, *old: StandIns) -> tuple[Any, ...]:
         trees, change, moments = self._trees, np.zeros(len(status.rate)), []
@@ -273,8 +262,9 @@ class _Explaining(Propagation):
         replaced = self._replaced([workspace[x] for x in self._stand_ins])
         best = self._trees.beliefs.best.solve(replaced)
         how = JointPropagation(self._iterations, self._tol)
+        weight = np.asarray(best.log_weight)
         return Explanation(
-            problem, best._codes, np.asarray(best.log_weight), beliefs.exact, how.infer
+            problem, best._codes, weight, beliefs.exact, how.infer, beliefs.converged
         )
 
 

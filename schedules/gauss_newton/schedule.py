@@ -1,7 +1,6 @@
 """The Gauss-Newton method as a schedule."""
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import numpy as np
 from factorgraph.data.problem import Problem
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError
-from factorgraph.options import require_count
+from factorgraph.options import require_count, require_size
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
@@ -53,8 +52,7 @@ class GaussNewton(Schedule):
 
     def __post_init__(self) -> None:
         require_count(self.iterations, "iterations", most=10**6)
-        if not isinstance(self.tol, int | float) or not 0 <= self.tol < math.inf:
-            raise ScheduleError(f"tol must be a number that is not negative, not {self.tol!r}.")
+        require_size(self.tol, "tol")
         if not isinstance(self.guess, Mapping | None):
             raise ScheduleError(
                 "guess= maps variable names to values, as in {'pose': start}, and cannot be a "

@@ -11,7 +11,6 @@ from factorgraph.engine.program import Edge, Map, Program, Send
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, kind
 from factorgraph.errors import FactorGraphError, MissingRuleError, ScheduleError
-from factorgraph.factor import Factor
 from factorgraph.layout.flat import Group
 from factorgraph.layout.flat.linear import Residual
 from factorgraph.messages.angles import wrapped
@@ -28,11 +27,6 @@ FEW_EVALUATIONS = 200
 FEWEST_POINTS = 3
 INSTANCE = "instance"
 Instances = slice | np.ndarray
-
-
-def has_tangent(factor: Factor) -> bool:
-    """Tell whether a factor is Gaussian about a point, or a sum of terms with two derivatives."""
-    return factor.linear or factor.has.tangent or factor.has.second_order
 
 
 class Tangents(GroupEquations):
@@ -93,7 +87,7 @@ class Tangents(GroupEquations):
         )
 
     def _require_rule(self, group: Group) -> None:
-        if not has_tangent(group.factor):
+        if not (group.factor.linear or group.factor.has.tangent or group.factor.has.second_order):
             raise MissingRuleError(
                 f"{group.origin(0)} is not Gaussian noise on a function, so GaussNewton cannot "
                 "linearise it. Write it as a Nonlinear, or leave the schedule out."

@@ -91,7 +91,7 @@ class Pruned(Binding):
         unused = set(gone.values())
         factors = tuple(factor for factor in template.factors if factor not in unused)
         return dataclasses.replace(
-            problem, template=Template(variables, factors, template.parameters)
+            problem, template=Template(variables, factors, *template.parts[2:])
         )
 
 

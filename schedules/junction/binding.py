@@ -9,7 +9,6 @@ import numpy as np
 
 from factorgraph.data.problem import Problem, missing
 from factorgraph.engine.runner import Runner
-from factorgraph.engine.tree import Array
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ImproperError, TooLargeError
 from factorgraph.layout.flat import Flat, Question
@@ -34,7 +33,6 @@ def bind(problem: Problem) -> "Marginals | Pruned":
     """Return the junction tree for a problem's pattern of evidence, which the graph keeps."""
 
     def make() -> Marginals | Pruned:
-        problem.require_inputs()
         try:
             return _whole(problem)
         except TooLargeError as refusal:
@@ -55,20 +53,17 @@ class _Planner:
         self.flat, self._small = flat, False
 
     def bind(self, problem: Problem) -> "Marginals":
-        flat, layout = self.flat, self.flat.sites
-        pattern = Pattern.of(layout, Evidence.of(layout, problem))
-        planned = functools.partial(TreePlan, flat, pattern)
+        binding = Marginals.of(TreePlan, problem)
         if self._small and not problem.batch and self._general:
-            return Marginals(planned, problem.batch, self._general)
-        binding = Marginals(planned, problem.batch)
-        self._small = self._is_small(binding.plan)
+            binding.first_plan = self._general
+        else:
+            self._small = self._is_small(binding.plan)
         return binding
 
     @functools.cached_property
     def _general(self) -> TreePlan | None:
         """The tree that cuts nothing out, and so takes any evidence; None unless it is small."""
-        layout = self.flat.sites
-        free, cells = layout.size > 1, np.zeros(0, bool)
+        free, cells = self.flat.sites.size > 1, np.zeros(0, bool)
         with contextlib.suppress(TooLargeError):
             plan = TreePlan(self.flat, Pattern(~free, free, cells, cells))
             return plan if self._is_small(plan) else None
@@ -94,15 +89,8 @@ class TreeBinding(Binding):
 
     by_max = False
 
-    def __init__(
-        self,
-        planned: Callable[[], TreePlan],
-        batch: Sequence[str],
-        stand_in: TreePlan | None = None,
-    ) -> None:
+    def __init__(self, planned: Callable[[], TreePlan], batch: Sequence[str]) -> None:
         self._planned, self.batch = planned, batch
-        #: A plan for the first run, so that a pattern which never comes again is never planned.
-        self._stand_in = stand_in
 
     @functools.cached_property
     def plan(self) -> TreePlan:
@@ -130,11 +118,23 @@ class TreeBinding(Binding):
 class Marginals(TreeBinding):
     """Both passes, which give the evidence and the belief about every site."""
 
-    def solve(self, problem: Problem, compiled: bool | None = None) -> TreePosterior:
-        """Run both passes."""
-        plan, self._stand_in = self._stand_in or self.plan, None
+    #: A plan for the first run, so that a pattern of evidence that never recurs is never planned.
+    first_plan: TreePlan | None = None
+
+    @classmethod
+    def of(cls, kind: type[TreePlan], problem: Problem) -> "Marginals":
+        """Return the passes over a kind of plan, for a problem's pattern of evidence."""
+        problem.require_inputs()
+        flat = Flat.of(problem)
+        return cls(functools.partial(kind, flat, Pattern.of(flat.sites, problem)), problem.batch)
+
+    def solve(
+        self, problem: Problem, compiled: bool | None = None, kind: Any = TreePosterior
+    ) -> Any:
+        """Run both passes, and return a `TreePosterior` of some kind."""
+        plan, self.first_plan = self.first_plan or self.plan, None
         total, (found,), flat = both_passes(plan, problem, compiled)
-        return self._posterior(plan, problem, total, found, flat)
+        return kind(problem, self, plan, None if flat else total, found)
 
     def result(self, problem: Problem, workspace: Workspace) -> TreePosterior:
         """Return the posterior of a run that was stepped."""
@@ -145,7 +145,7 @@ class Marginals(TreeBinding):
         if not plan.stable(loaded, answers):
             return self.solve(problem, problem.compiled)
         found = results.marginals(plan, loaded.evidence, answers, self.sends.beliefs(workspace))
-        return self._posterior(plan, problem, total, found, plan.flat_sites(loaded))
+        return TreePosterior(problem, self, plan, None if plan.flat_sites(loaded) else total, found)
 
     @functools.cached_property
     def best(self) -> "Best":
@@ -165,13 +165,6 @@ class Marginals(TreeBinding):
     def samples(self, problem: Problem, n: int | None, seed: Any) -> Any:
         """Return draws of every variable that the data leave unknown."""
         return samples(self.plan, problem, n, seed)
-
-    def _posterior(
-        self, plan: TreePlan, problem: Problem, total: Array, found: FlatBeliefs, flat: list[int]
-    ) -> TreePosterior:
-        joints = functools.partial(self.joints, problem)
-        draw = functools.partial(self.samples, problem)
-        return TreePosterior(problem, plan, None if flat else total, found, joints, draw)
 
 
 class Best(TreeBinding):

@@ -1,8 +1,8 @@
 """The data in flat arrays, and which sites they remove from the graph."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,12 +10,19 @@ from factorgraph.data.problem import Problem
 from factorgraph.layout.flat import Group, Sites
 from factorgraph.messages.angles import wrapped
 
+P = TypeVar("P", bound=Problem)
+
 
 @dataclass(frozen=True)
 class Centred(Problem):
     """A problem whose unknowns are deviations from a `point` (batch, cells), which has the data."""
 
     point: np.ndarray
+
+
+def recast(kind: type[P], problem: Problem, **more: Any) -> P:
+    """Return a problem as another kind, with the fields that this adds."""
+    return kind(**{f.name: getattr(problem, f.name) for f in fields(Problem)}, **more)
 
 
 class Evidence(NamedTuple):
@@ -103,13 +110,14 @@ class Pattern(NamedTuple):
     maybe_cells: np.ndarray
 
     @classmethod
-    def of(cls, layout: Sites, evidence: Evidence) -> "Pattern":
-        """Read the pattern off some data."""
+    def of(cls, layout: Sites, problem: Problem) -> "Pattern":
+        """Read the pattern off a problem's data."""
+        evidence = Evidence.of(layout, problem)
         seen, read = evidence.states >= 0, ~np.isnan(evidence.readings)
         known, cells = np.asarray(seen.all(0)), np.asarray(read.all(0))
         if layout.any_real:
             unread = [v.name for v in layout.variables if v.kind == "input"]
-            unread += evidence.problem.template.outputs.keys() & evidence.problem.values.keys()
+            unread += problem.template.outputs.keys() & problem.values.keys()
             cells |= layout.mask(set(unread)).repeat(layout.size)
             known |= np.logical_and.reduceat(cells, layout.start[:-1])
         return cls(known, seen.any(0) & ~known, cells, read.any(0) & ~cells)

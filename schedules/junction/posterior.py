@@ -1,7 +1,7 @@
 """The posterior that a junction tree returns."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from factorgraph.variables import TIME, Ref, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from factorgraph.schedules.junction.binding import Marginals
 
 
 class UnrolledPosterior(Posterior):
@@ -40,15 +42,15 @@ class TreePosterior(UnrolledPosterior):
     def __init__(
         self,
         problem: Problem,
+        binding: "Marginals",
         plan: TreePlan,
         total: np.ndarray | None,
         found: FlatBeliefs,
-        joints: Callable[[Sequence[Question]], list[Belief]],
-        draw: Callable[[int | None, Any], Any],
     ) -> None:
         super().__init__(problem, exact=True)
         self._plan, self._total, self._found = plan, total, found
-        self._joints, self._draw = joints, draw
+        self._joints = functools.partial(binding.joints, problem)
+        self._draw = functools.partial(binding.samples, problem)
         self._lead = problem.batch_shape
         self._probs = found.probs if self._lead else found.probs[0]
         self._tables = plan.layout.tables

@@ -145,7 +145,7 @@ class EdgeSends:
         numbers = tree.apply(
             lambda holder: holder.at({self._dims[rule_group]: factor}), self._numbers[rule_group]
         )
-        group, instance = self.index.instance(edge)
+        group, instance = edge.instance
         send = Send(
             rule_group.rule.label,
             functools.partial(_outgoing, edge, heard),
@@ -266,7 +266,7 @@ class EdgeSends:
 
     def _age(self, edge: NetworkEdge) -> tuple[int, int, int]:
         """Order a variable's factors by their steps, and then as they were added."""
-        group, instance = self.index.instance(edge)
+        group, instance = edge.instance
         steps = self.layout.sites.steps[group.sites[instance]]
         return int(steps.max()), int(steps.min()), self.index.added[group.origin(instance)]
 

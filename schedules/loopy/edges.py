@@ -46,6 +46,11 @@ class NetworkEdge(NamedTuple):
         return int(self.rule_group.clusters[self.factor, self.port])
 
     @property
+    def instance(self) -> tuple[Group, int]:
+        """The instance of a factor at its one end."""
+        return self.rule_group.instances(self.factor)[0]
+
+    @property
     def entries(self) -> np.ndarray:
         """Where its message lies among the factor's, leaving out any padding."""
         rule = self.rule_group.rule
@@ -120,19 +125,11 @@ class EdgeIndex:
             )
         return first, to_variable
 
-    def instance(self, edge: NetworkEdge) -> tuple[Group, int]:
-        """Return the instance of a factor at one end of an edge."""
-        return naming.instances(edge.rule_group, edge.factor)[0]
-
-    def factor(self, edge: Named) -> tuple[RuleGroup, int] | None:
-        """Return an edge's factor in its rule group; None if all of its variables are known."""
-        return self._rows.get(edge.group.identity(edge.instance))
-
     def in_network(self, edge: Named) -> NetworkEdge | None:
         """Return the network's own edge; None where the variable's data are part of the factor."""
-        layout, factor = self._network.layout, self.factor(edge)
+        factor = self._rows.get(edge.group.identity(edge.instance))
         clusters = factor[0].clusters[factor[1]].tolist() if factor else []
-        cluster = layout.of[edge.site]
+        cluster = self._network.layout.of[edge.site]
         if factor is None or cluster < 0 or cluster not in clusters:
             return None
         return NetworkEdge(*factor, clusters.index(cluster))
@@ -151,7 +148,7 @@ class EdgeIndex:
             group.identity(instance): (rule_group, factor)
             for rule_group in (*self._network.changing, *self._network.constant)
             for factor in range(rule_group.count)
-            for group, instance in naming.instances(rule_group, factor)
+            for group, instance in rule_group.instances(factor)
         }
 
 

@@ -4,31 +4,20 @@ import numpy as np
 
 from factorgraph.families import Link, listed
 from factorgraph.indexes.axes import Axes
-from factorgraph.layout.flat import Group, names
+from factorgraph.layout.flat import names
 from factorgraph.schedules.loopy.network import RuleGroup
-
-
-def instances(rule_group: RuleGroup, factor: int) -> list[tuple[Group, int]]:
-    """Return the instance that one of a rule group's factors is; several, if they act as one."""
-    if sum(group.count for group in rule_group.groups) > rule_group.count:
-        return [(group, factor) for group in rule_group.groups]
-    for group in rule_group.groups:
-        if factor < group.count:
-            return [(group, factor)]
-        factor -= group.count
-    return []
 
 
 def factor_name(
     rule_group: RuleGroup, factor: int, name: names.FactorNames, axes: Axes | None = None
 ) -> str:
     """Return one of a rule group's factors with the members that it joins."""
-    return " * ".join(name(*each, axes) for each in instances(rule_group, factor))
+    return " * ".join(name(*each, axes) for each in rule_group.instances(factor))
 
 
 def link(rule_group: RuleGroup, factor: int, cluster: int, to_variable: bool) -> Link:
     """Return the edge between one of the factors and the first of its sites in a cluster."""
-    group, instance = instances(rule_group, factor)[0]
+    group, instance = rule_group.instances(factor)[0]
     site = next(x for x in group.sites[instance].tolist() if rule_group.layout.of[x] == cluster)
     return names.link(group, instance, site, to_variable)
 

@@ -104,16 +104,19 @@ class RuleGroup:
         rows = np.arange(messages.shape[1])[:, None] * beliefs.shape[-1]
         np.add.at(beliefs.reshape(-1), (self.entries[:, None] + rows).ravel(), messages.ravel())
 
-    def origin(self, factor: int) -> str:
-        """Return one of the factors as the user added it."""
+    def instances(self, factor: int) -> list[tuple[Group, int]]:
+        """Return the instance that one of the factors is; several, if they act as one."""
+        if sum(group.count for group in self.groups) > self.count:
+            return [(group, factor) for group in self.groups]
         for group in self.groups:
             if factor < group.count:
-                return str(group.origin(factor))
+                return [(group, factor)]
             factor -= group.count
-        return "a reading"
+        return []
 
     def __repr__(self) -> str:
-        return self.origin(0) + (f" and {self.count - 1:,} more" if self.count > 1 else "")
+        first = self.groups[0].origin(0) if self.groups else "a reading"
+        return f"{first} and {self.count - 1:,} more" if self.count > 1 else str(first)
 
 
 class Network:
@@ -168,19 +171,10 @@ class Network:
     @functools.cached_property
     def tree(self) -> bool:
         """Whether the clusters and factors form no loop."""
-        links = [np.zeros((2, 0), int)]
-        for rule_group in self.changing:
-            links += [
-                np.stack([rule_group.clusters[:, 0], own])[:, own >= 0]
-                for own in rule_group.clusters.T[1:]
-            ]
-        ends, n = np.concatenate(links, 1), self.layout.count
+        ends, n = links([rule_group.clusters for rule_group in self.changing]), self.layout.count
         if not 0 < ends.shape[1] < n:
             return not ends.size
-        from scipy.sparse import coo_array, csgraph
-
-        graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), (n, n))
-        return csgraph.connected_components(graph, directed=False)[0] == n - ends.shape[1]
+        return bool(connected_parts(ends, n).max() + 1 == n - ends.shape[1])
 
     def evidence(self, data: SiteData) -> np.ndarray:
         """Return the beliefs (batch, entries) that hold nothing but the observed states."""
@@ -288,6 +282,20 @@ class Network:
     ) -> RuleGroup:
         groups, reads_data = [part.group for part in parts], any(p.reads_data for p in parts)
         return RuleGroup(rule, self.layout, clusters, groups, compute, reads_data)
+
+
+def links(scopes: Sequence[np.ndarray]) -> np.ndarray:
+    """Return (2, links) from the first of each row of some matrices to its others, but for -1."""
+    pairs = (np.stack([x[:, 0], own])[:, own >= 0] for x in scopes for own in x.T[1:])
+    return np.hstack([np.zeros((2, 0), int), *pairs])
+
+
+def connected_parts(ends: np.ndarray, n: int) -> np.ndarray:
+    """Return the number of the connected part that each of n nodes is in, given its `links`."""
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), (n, n))
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
 def _padded(found: list[FactorGroup], work: padding.Work) -> Iterator[padding.Padded]:

@@ -6,6 +6,7 @@ from factorgraph.engine import linalg
 from factorgraph.layout.flat import Flat
 from factorgraph.layout.flat.groups import alike
 from factorgraph.schedules.loopy import joints
+from factorgraph.schedules.loopy.network import connected_parts, links
 from factorgraph.schedules.loopy.state import NetworkState
 
 
@@ -32,13 +33,7 @@ class Draws:
 
     def _start(self, factors: list[np.ndarray]) -> None:
         """Draw one site of each connected part that is still waiting."""
-        from scipy.sparse import coo_array, csgraph
-
-        ends = [np.stack([sites[:, 0], own]) for sites in factors for own in sites.T]
-        links, n = np.concatenate(ends, 1), len(self._waiting)
-        parts = csgraph.connected_components(
-            coo_array((np.ones(links.shape[1]), tuple(links)), (n, n)), directed=False
-        )[1]
+        parts = connected_parts(links(factors), len(self._waiting))
         waiting = np.flatnonzero(self._waiting)
         first = waiting[np.unique(parts[waiting], return_index=True)[1]]
         for rows in alike(self._state.layout.sites.owner[first, None]):

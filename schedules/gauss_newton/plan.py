@@ -9,9 +9,12 @@ from factorgraph.engine.linalg import join
 from factorgraph.messages.rows import Rows
 from factorgraph.schedules.gauss_newton.tangents import Tangents
 from factorgraph.schedules.junction.evidence import Evidence
-from factorgraph.schedules.junction.gaussian_cliques import GaussianForest
-from factorgraph.schedules.junction.normal_equations import NormalEquations, squared_columns
-from factorgraph.schedules.junction.passes import Inward
+from factorgraph.schedules.junction.gaussian.forest import GaussianForest
+from factorgraph.schedules.junction.gaussian.normal_equations import (
+    NormalEquations,
+    squared_columns,
+)
+from factorgraph.schedules.junction.gaussian.passes import Inward
 from factorgraph.schedules.junction.plan import PART_BYTES, TreePlan
 
 #: The relative round-off that a step may have, which the next corrects; and that beliefs may have.

@@ -32,8 +32,8 @@ from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.gauss_newton.binding import ITERATION, in_numpy, repeated, with_outputs
 from factorgraph.schedules.gauss_newton.tangents import Tangents, as_unknown, slopes_by
 from factorgraph.schedules.junction.binding import Marginals, both_passes, pattern_key
-from factorgraph.schedules.junction.equations import GroupEquations
 from factorgraph.schedules.junction.evidence import Evidence, Pattern, recast
+from factorgraph.schedules.junction.gaussian.equations import GroupEquations
 from factorgraph.schedules.junction.plan import TreePlan
 from factorgraph.variables import Ref
 

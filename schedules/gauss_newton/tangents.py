@@ -16,8 +16,8 @@ from factorgraph.layout.flat.linear import Residual
 from factorgraph.messages.angles import wrapped
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian
 from factorgraph.messages.rows import Rows
-from factorgraph.schedules.junction.equations import GroupEquations, whitened
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
+from factorgraph.schedules.junction.gaussian.equations import GroupEquations, whitened
 
 #: A robust term that curves the wrong way keeps this share of its weight, to carry its slope.
 LEAST_CURVATURE = 1e-6

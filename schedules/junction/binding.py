@@ -15,9 +15,10 @@ from factorgraph.layout.flat import Flat, Question
 from factorgraph.layout.flat.answers import by_variable
 from factorgraph.results.explanation import Explanation
 from factorgraph.schedules.base import Binding
-from factorgraph.schedules.junction import passes, results
+from factorgraph.schedules.junction import results
 from factorgraph.schedules.junction.barren import Pruned
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
+from factorgraph.schedules.junction.gaussian import passes
 from factorgraph.schedules.junction.plan import Loaded, TreePlan
 from factorgraph.schedules.junction.posterior import TreePosterior
 from factorgraph.schedules.junction.refusal import listed

@@ -13,10 +13,10 @@ from factorgraph.layout.flat import Flat
 from factorgraph.layout.flat.linear import true_evidence
 from factorgraph.layout.flat.sites import batch_place
 from factorgraph.messages.rows import Conditional
-from factorgraph.schedules.junction import passes
-from factorgraph.schedules.junction.equations import GroupEquations
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
-from factorgraph.schedules.junction.gaussian_cliques import GaussianClique, GaussianForest
+from factorgraph.schedules.junction.gaussian import passes
+from factorgraph.schedules.junction.gaussian.equations import GroupEquations
+from factorgraph.schedules.junction.gaussian.forest import GaussianClique, GaussianForest
 from factorgraph.schedules.junction.leaves import Leaves
 from factorgraph.schedules.junction.refusal import require_tree
 from factorgraph.schedules.junction.tables import TreeTables

@@ -8,8 +8,8 @@ import numpy as np
 from factorgraph.messages import rows
 from factorgraph.messages.gaussian import Moments
 from factorgraph.schedules.junction.evidence import Evidence
-from factorgraph.schedules.junction.gaussian_cliques import GaussianClique
-from factorgraph.schedules.junction.passes import Beliefs
+from factorgraph.schedules.junction.gaussian.forest import GaussianClique
+from factorgraph.schedules.junction.gaussian.passes import Beliefs
 from factorgraph.schedules.junction.plan import TreePlan
 from factorgraph.schedules.junction.tree import Scope
 

@@ -10,8 +10,8 @@ from factorgraph.errors import ImproperError
 from factorgraph.layout.flat.answers import by_variable
 from factorgraph.options import generator
 from factorgraph.results.draws import labelled_draws, with_draws
-from factorgraph.schedules.junction import passes
 from factorgraph.schedules.junction.evidence import Evidence
+from factorgraph.schedules.junction.gaussian import passes
 from factorgraph.schedules.junction.plan import PART_BYTES, Loaded, TreePlan
 from factorgraph.schedules.junction.refusal import listed
 

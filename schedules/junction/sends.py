@@ -25,7 +25,7 @@ from factorgraph.schedules.junction.families import (
     belief_family,
     rows_family,
 )
-from factorgraph.schedules.junction.gaussian_cliques import GaussianClique
+from factorgraph.schedules.junction.gaussian.forest import GaussianClique
 from factorgraph.schedules.junction.plan import Loaded, TreePlan
 from factorgraph.schedules.junction.tree import Contraction
 

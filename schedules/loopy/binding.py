@@ -13,17 +13,17 @@ from factorgraph.layout.flat.answers import by_variable
 from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding
-from factorgraph.schedules.loopy import decoding
 from factorgraph.schedules.loopy.acceleration import AcceleratedRun
 from factorgraph.schedules.loopy.blocks import ITERATION
 from factorgraph.schedules.loopy.factor_groups import SiteData
 from factorgraph.schedules.loopy.families import ENTRY, ORIGIN, PROBLEM
-from factorgraph.schedules.loopy.gaussians import Equations, Linear, Real
-from factorgraph.schedules.loopy.matching import Projected
 from factorgraph.schedules.loopy.orders import Order
-from factorgraph.schedules.loopy.posterior import LoopyPosterior, Termination, check
-from factorgraph.schedules.loopy.state import NetworkState, constant_messages
-from factorgraph.schedules.loopy.tables import Tables
+from factorgraph.schedules.loopy.results import decoding
+from factorgraph.schedules.loopy.results.posterior import LoopyPosterior, Termination, check
+from factorgraph.schedules.loopy.results.state import NetworkState, constant_messages
+from factorgraph.schedules.loopy.rules.gaussians import Equations, Linear, Real
+from factorgraph.schedules.loopy.rules.matching import Projected
+from factorgraph.schedules.loopy.rules.tables import Tables
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -18,10 +18,10 @@ from factorgraph.schedules.loopy.families import (
     ChangeFamily,
     Messages,
 )
-from factorgraph.schedules.loopy.matching import Projected
 from factorgraph.schedules.loopy.network import RuleGroup
-from factorgraph.schedules.loopy.rules import Rule, cavity
-from factorgraph.schedules.loopy.tables import Discrete
+from factorgraph.schedules.loopy.rules.base import Rule, cavity
+from factorgraph.schedules.loopy.rules.matching import Projected
+from factorgraph.schedules.loopy.rules.tables import Discrete
 
 ITERATION = "iteration"
 #: Flooding takes factors this many at a time, if there are enough of them and they are small.

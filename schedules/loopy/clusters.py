@@ -11,7 +11,7 @@ from factorgraph.data.problem import Problem
 from factorgraph.indexes.axes import Axes
 from factorgraph.layout.flat import Sites
 from factorgraph.layout.flat.groups import alike
-from factorgraph.schedules.loopy.rules import Port
+from factorgraph.schedules.loopy.rules.base import Port
 from factorgraph.variables import TIME, Variable
 
 #: The most joint states of the discrete variables in one step's belief.

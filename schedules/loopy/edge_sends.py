@@ -32,9 +32,9 @@ from factorgraph.schedules.loopy.edges import (
 )
 from factorgraph.schedules.loopy.factor_groups import SiteData, has_singular_noise
 from factorgraph.schedules.loopy.network import Network, RuleGroup
-from factorgraph.schedules.loopy.rules import centred
-from factorgraph.schedules.loopy.state import NetworkState, constant_messages
-from factorgraph.schedules.loopy.tables import Tables, Tabulated
+from factorgraph.schedules.loopy.results.state import NetworkState, constant_messages
+from factorgraph.schedules.loopy.rules.base import centred
+from factorgraph.schedules.loopy.rules.tables import Tables, Tabulated
 
 #: The most edges that are written out, and the most messages that all their sends read.
 MOST_EDGES, MOST_READS = 50_000, 2_000_000

@@ -23,9 +23,9 @@ from factorgraph.messages import information
 from factorgraph.schedules.loopy import naming
 from factorgraph.schedules.loopy.clusters import Clusters
 from factorgraph.schedules.loopy.families import degenerate, fields, rewrite
-from factorgraph.schedules.loopy.gaussians import rows_of
 from factorgraph.schedules.loopy.network import Network, RuleGroup
-from factorgraph.schedules.loopy.rules import centred
+from factorgraph.schedules.loopy.rules.base import centred
+from factorgraph.schedules.loopy.rules.gaussians import rows_of
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Ref
 

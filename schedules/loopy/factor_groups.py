@@ -24,7 +24,7 @@ from factorgraph.messages.gaussian import OWN, Gaussian
 from factorgraph.messages.information import WeightedRows
 from factorgraph.ports import prediction_error
 from factorgraph.schedules.loopy.clusters import Clusters
-from factorgraph.schedules.loopy.gaussians import Equations
+from factorgraph.schedules.loopy.rules.gaussians import Equations
 from factorgraph.variables import Ref
 
 #: The source that stands for all of a factor's unknown reals.

@@ -16,9 +16,9 @@ from factorgraph.indexes.axes import Axes
 from factorgraph.layout.flat import names
 from factorgraph.messages import information
 from factorgraph.schedules.loopy import naming
-from factorgraph.schedules.loopy.gaussians import rows_of
 from factorgraph.schedules.loopy.network import RuleGroup
-from factorgraph.schedules.loopy.rules import Port
+from factorgraph.schedules.loopy.rules.base import Port
+from factorgraph.schedules.loopy.rules.gaussians import rows_of
 
 if TYPE_CHECKING:
     import xarray as xr

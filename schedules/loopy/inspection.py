@@ -18,9 +18,9 @@ from factorgraph.schedules.loopy.edge_sends import outgoing
 from factorgraph.schedules.loopy.edges import ClusterFamily, EdgeIndex, Named
 from factorgraph.schedules.loopy.factor_groups import SiteData
 from factorgraph.schedules.loopy.network import Network, RuleGroup
-from factorgraph.schedules.loopy.rules import centred
-from factorgraph.schedules.loopy.state import NetworkState
-from factorgraph.schedules.loopy.tables import Discrete
+from factorgraph.schedules.loopy.results.state import NetworkState
+from factorgraph.schedules.loopy.rules.base import centred
+from factorgraph.schedules.loopy.rules.tables import Discrete
 
 if TYPE_CHECKING:
     import xarray as xr

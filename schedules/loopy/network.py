@@ -23,10 +23,10 @@ from factorgraph.schedules.loopy.factor_groups import (
     factor_groups,
     structured_columns,
 )
-from factorgraph.schedules.loopy.gaussians import Equations, Linear, Real
-from factorgraph.schedules.loopy.matching import Inputs, Linearised, Mixed, Reweighing, Tilted
-from factorgraph.schedules.loopy.rules import Rule, cavity
-from factorgraph.schedules.loopy.tables import Structured, Tables, Tabulated
+from factorgraph.schedules.loopy.rules.base import Rule, cavity
+from factorgraph.schedules.loopy.rules.gaussians import Equations, Linear, Real
+from factorgraph.schedules.loopy.rules.matching import Inputs, Linearised, Mixed, Reweighing, Tilted
+from factorgraph.schedules.loopy.rules.tables import Structured, Tables, Tabulated
 
 #: Tables with no more entries than this, all told, are summed in logs alone: that compiles faster.
 FEW = 2**14

@@ -6,7 +6,7 @@ import numpy as np
 
 from factorgraph.messages.information import WeightedRows
 from factorgraph.schedules.loopy.factor_groups import FactorGroup, SiteData
-from factorgraph.schedules.loopy.gaussians import Equations
+from factorgraph.schedules.loopy.rules.gaussians import Equations
 
 #: Factors are padded until no more than this many shapes are left.
 MOST_SHAPES = 4

@@ -20,9 +20,9 @@ from factorgraph.schedules.loopy import inspection, naming
 from factorgraph.schedules.loopy.binding import explanation
 from factorgraph.schedules.loopy.edge_sends import EdgeSends, UnrolledRunner, layout_key
 from factorgraph.schedules.loopy.edges import NetworkEdge, ends
-from factorgraph.schedules.loopy.matching import Mixed
-from factorgraph.schedules.loopy.posterior import LoopyPosterior, Termination, check
-from factorgraph.schedules.loopy.state import NetworkState
+from factorgraph.schedules.loopy.results.posterior import LoopyPosterior, Termination, check
+from factorgraph.schedules.loopy.results.state import NetworkState
+from factorgraph.schedules.loopy.rules.matching import Mixed
 from factorgraph.variables import Ref, Variable
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import factorgraph as fg
 from factorgraph import nodes, schedules
 from factorgraph.layout import elimination_order
 from factorgraph.nodes import Categorical, Normal, Table
-from factorgraph.schedules.junction import cliques
+from factorgraph.schedules.junction.gaussian import cliques
 
 TREE = schedules.JunctionTree()
 either_executor = pytest.mark.parametrize("compiled", [False, True])

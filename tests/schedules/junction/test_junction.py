@@ -11,7 +11,8 @@ from solved import KINDS, close, solved
 
 import factorgraph as fg
 from factorgraph.schedules import JunctionTree
-from factorgraph.schedules.junction import cliques, plan
+from factorgraph.schedules.junction import plan
+from factorgraph.schedules.junction.gaussian import cliques
 
 TREE = JunctionTree()
 seeds = st.integers(0, 2**32 - 1)

@@ -13,8 +13,8 @@ from factorgraph.engine.user_code.auditing import excused
 from factorgraph.messages import information, mixture
 from factorgraph.messages.gaussian import OWN, Gaussian, Moments, retilted, stack
 from factorgraph.messages.information import integrate, leading, trailing
-from factorgraph.schedules.loopy.gaussians import Equations, Linear, Real, rows_of
-from factorgraph.schedules.loopy.rules import Port, Proposal, TiltedJoint
+from factorgraph.schedules.loopy.rules.base import Port, Proposal, TiltedJoint
+from factorgraph.schedules.loopy.rules.gaussians import Equations, Linear, Real, rows_of
 
 #: A direction that a factor leaves flat gets this many times the variance of the others.
 WIDE = 1e6

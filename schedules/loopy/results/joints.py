@@ -12,9 +12,9 @@ from factorgraph.layout.flat.groups import alike
 from factorgraph.messages import mixture
 from factorgraph.messages.gaussian import Moments
 from factorgraph.schedules.loopy.clusters import Clusters
-from factorgraph.schedules.loopy.rules import Port, TiltedJoint
-from factorgraph.schedules.loopy.state import NetworkState
-from factorgraph.schedules.loopy.tables import Structured
+from factorgraph.schedules.loopy.results.state import NetworkState
+from factorgraph.schedules.loopy.rules.base import Port, TiltedJoint
+from factorgraph.schedules.loopy.rules.tables import Structured
 
 
 def belief(state: NetworkState, sites: np.ndarray) -> dict[str, np.ndarray]:

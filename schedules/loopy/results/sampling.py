@@ -5,9 +5,9 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.layout.flat import Flat
 from factorgraph.layout.flat.groups import alike
-from factorgraph.schedules.loopy import joints
 from factorgraph.schedules.loopy.network import connected_parts, links
-from factorgraph.schedules.loopy.state import NetworkState
+from factorgraph.schedules.loopy.results import joints
+from factorgraph.schedules.loopy.results.state import NetworkState
 
 
 class Draws:

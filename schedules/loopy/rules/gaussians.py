@@ -13,7 +13,7 @@ from factorgraph.engine.linalg import logsumexp
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.messages import information, point_masses
 from factorgraph.messages.information import WeightedRows, diagonal, integrate
-from factorgraph.schedules.loopy.rules import (
+from factorgraph.schedules.loopy.rules.base import (
     LARGE,
     Port,
     Proposal,

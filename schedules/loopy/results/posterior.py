@@ -17,10 +17,10 @@ from factorgraph.results.beliefs import Belief, GaussianBelief
 from factorgraph.results.draws import labelled_draws, with_draws
 from factorgraph.results.posterior import PerProblem, Posterior
 from factorgraph.schedules.junction import binding as junction
-from factorgraph.schedules.loopy import joints
 from factorgraph.schedules.loopy.factor_groups import has_singular_noise
-from factorgraph.schedules.loopy.sampling import Draws
-from factorgraph.schedules.loopy.state import NetworkState
+from factorgraph.schedules.loopy.results import joints
+from factorgraph.schedules.loopy.results.sampling import Draws
+from factorgraph.schedules.loopy.results.state import NetworkState
 from factorgraph.variables import TIME, Ref
 
 if TYPE_CHECKING:

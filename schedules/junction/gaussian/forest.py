@@ -1,4 +1,4 @@
-"""The real half of a junction tree: cliques as dense matrices, and the passes over them."""
+"""The Gaussian cliques as dense matrices, and where each factor's rows go in them."""
 
 import functools
 import math
@@ -12,9 +12,14 @@ from factorgraph import memory
 from factorgraph.layout.flat import Group, Sites
 from factorgraph.layout.flat.groups import alike
 from factorgraph.messages.rows import Embedding, Rows
-from factorgraph.schedules.junction.cliques import COLLAPSE, WORKING_COPIES, Clique, plan_cliques
-from factorgraph.schedules.junction.equations import GroupEquations, ReadingEquations
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
+from factorgraph.schedules.junction.gaussian.cliques import (
+    COLLAPSE,
+    WORKING_COPIES,
+    Clique,
+    plan_cliques,
+)
+from factorgraph.schedules.junction.gaussian.equations import GroupEquations, ReadingEquations
 from factorgraph.schedules.junction.refusal import CURE, require_tree
 from factorgraph.schedules.junction.tree import Scope
 

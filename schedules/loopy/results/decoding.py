@@ -6,8 +6,8 @@ import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.schedules.loopy.network import RuleGroup
-from factorgraph.schedules.loopy.state import NetworkState
-from factorgraph.schedules.loopy.tables import Discrete
+from factorgraph.schedules.loopy.results.state import NetworkState
+from factorgraph.schedules.loopy.rules.tables import Discrete
 
 #: States within this many nats of each other are tied.
 TIE = 1e-6

@@ -13,7 +13,7 @@ from factorgraph.engine.linalg import logsumexp, peak
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.factor import Factor
 from factorgraph.messages.discrete import SAFE
-from factorgraph.schedules.loopy.rules import (
+from factorgraph.schedules.loopy.rules.base import (
     Port,
     Proposal,
     Rule,

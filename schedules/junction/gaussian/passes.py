@@ -10,7 +10,7 @@ from factorgraph.messages import rows
 from factorgraph.messages.gaussian import Moments
 from factorgraph.messages.rows import Conditional, Embedding, Rows
 from factorgraph.schedules.junction.evidence import Evidence
-from factorgraph.schedules.junction.gaussian_cliques import GaussianClique, GaussianForest
+from factorgraph.schedules.junction.gaussian.forest import GaussianClique, GaussianForest
 
 #: Conditionals serve while round-off in a variance stays within this many times its last digit.
 MOST_GROWTH = 1e6

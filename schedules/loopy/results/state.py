@@ -9,10 +9,10 @@ from factorgraph.engine.linalg import diagonal, pick
 from factorgraph.engine.tree import Tree
 from factorgraph.messages.information import WeightedRows
 from factorgraph.schedules.loopy.factor_groups import SiteData
-from factorgraph.schedules.loopy.gaussians import Equations, Linear, rows_of
 from factorgraph.schedules.loopy.network import Network, RuleGroup
-from factorgraph.schedules.loopy.rules import Port, Rule, TiltedJoint
-from factorgraph.schedules.loopy.tables import Tables, Tabulated
+from factorgraph.schedules.loopy.rules.base import Port, Rule, TiltedJoint
+from factorgraph.schedules.loopy.rules.gaussians import Equations, Linear, rows_of
+from factorgraph.schedules.loopy.rules.tables import Tables, Tabulated
 
 #: Means within this many standard deviations of each other are the same.
 AGREEMENT = 0.1

@@ -13,8 +13,8 @@ import numpy as np
 
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
 from factorgraph.messages.rows import Conditional, Rows
-from factorgraph.schedules.junction.gaussian_cliques import GaussianForest
-from factorgraph.schedules.junction.passes import Inward
+from factorgraph.schedules.junction.gaussian.forest import GaussianForest
+from factorgraph.schedules.junction.gaussian.passes import Inward
 
 #: Right-hand sides of random signs, whose solutions tell how far round-off is magnified.
 PROBES = 2

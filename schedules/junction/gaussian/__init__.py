@@ -1,0 +1,1 @@
+"""The real half of a junction tree: its cliques, their equations, and the passes over them."""

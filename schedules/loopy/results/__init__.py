@@ -1,0 +1,1 @@
+"""What is read from the messages of a run: beliefs, the evidence, best states and draws."""

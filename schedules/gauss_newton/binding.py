@@ -172,9 +172,8 @@ class ModeSearch(Binding):
     def _linearise(self, source: Tangents, given: Any, estimate: SearchState) -> families.Tangent:
         (evidence, members), faults = self._evidence(given, estimate), list[FactorGraphError]()
         rows: Rows = source.about(evidence, estimate.near[members], faults=faults)
-        if not (
-            estimate.iterations.any() or np.isfinite(rows.log_scale + rows.values[..., -1]).all()
-        ):
+        finite = np.isfinite(rows.log_scale + rows.values[..., -1]).all()
+        if not (finite or estimate.iterations.any()):
             cause = str(faults[0] if faults else f"{source.group} is not finite")
             cause = cause.partition(", so the")[0]
             raise DataError(f"{cause}, where the search starts. Give GaussNewton a better guess=.")

@@ -1,6 +1,7 @@
 """The Gauss-Newton method as a schedule."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -109,7 +110,12 @@ class _ModeAlone(Binding[Explanation]):
     def result(self, problem: Problem, workspace: Workspace) -> Explanation:
         found = self._search.result(problem, workspace)
         weight = np.asarray(found.log_evidence)
-        return Explanation(problem, {}, weight, found.exact, lambda _: found, found.converged)
+        infer = functools.partial(_found_already, found)
+        return Explanation(problem, {}, weight, found.exact, infer, found.converged)
+
+
+def _found_already(posterior: Posterior, problem: Problem) -> Posterior:
+    return posterior
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -90,9 +90,8 @@ class Pruned(Binding):
         variables = {name: each for name, each in template.variables.items() if name not in gone}
         unused = set(gone.values())
         factors = tuple(factor for factor in template.factors if factor not in unused)
-        return dataclasses.replace(
-            problem, template=Template(variables, factors, *template.parts[2:])
-        )
+        kept = Template(variables, factors, template.parameters, template.step, template.implied)
+        return dataclasses.replace(problem, template=kept)
 
 
 class PrunedPosterior(UnrolledPosterior):

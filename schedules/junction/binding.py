@@ -198,9 +198,11 @@ class Best(TreeBinding):
     def _explanation(self, problem: Problem, states: np.ndarray, total: np.ndarray) -> Explanation:
         codes = by_variable(self.plan.layout, problem, states)
         weight = total.reshape(problem.batch_shape)
-        return Explanation(
-            problem, codes, weight, True, lambda given: bind(given).solve(given, given.compiled)
-        )
+        return Explanation(problem, codes, weight, True, _posterior)
+
+
+def _posterior(problem: Problem) -> Any:
+    return bind(problem).solve(problem, problem.compiled)
 
 
 def both_passes(

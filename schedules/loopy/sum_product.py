@@ -219,7 +219,7 @@ def _require_exact(edges: EdgeSends) -> None:
         ends = all(len(edges.around[k]) == 1 for k in reals)
         if not rule_group.rule.exact and not (isinstance(rule_group.rule, Mixed) and ends):
             raise ScheduleError(
-                f"The messages of {rule_group.groups[0].origin(0)} are neither tables nor Gaussians, which "
+                f"The messages of {rule_group} are neither tables nor Gaussians, which "
                 "SumProduct needs. Use schedules.Exact() for mixtures, or "
                 "schedules.ExpectationPropagation(), which matches their moments."
             )

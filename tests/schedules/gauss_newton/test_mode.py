@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import factorgraph as fg
-from factorgraph import schedules
+from factorgraph import nodes, schedules
 from factorgraph.nodes import Categorical, Nonlinear, Normal, Poisson, StudentT
 from factorgraph.schedules.gauss_newton import plan
 
@@ -335,3 +335,12 @@ def test_a_saved_schedule_and_posterior_load(tmp_path):
     xr.testing.assert_allclose(
         fg.load(tmp_path / "post.nc", own=[between])["pose"].cov, again["pose"].cov
     )
+
+
+def test_an_explanation_from_joint_propagation_tells_whether_that_converged():
+    g = fg.Graph()
+    x = g.real("x")
+    g.add(Normal(x, 0.0, cov=1.0), nodes.Poisson(g.real("y", over="case"), x))
+    with pytest.warns(fg.ConvergenceWarning):
+        best = fg.most_probable(g, {"y": [3.0, 5.0]}, schedules.JointPropagation(iterations=1))
+    assert not best.converged

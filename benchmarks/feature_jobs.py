@@ -240,7 +240,7 @@ EVERY = [
         "Smoother, nonlinear SDE, {} uneven times", 1000, through(infer, cases.sde, nonlinear=True)
     ),
     Job("Smoother, GaussNewton, {} steps", 500, through(gauss_newton, cases.nonlinear)),
-    Job("Smoother, 200 particles, {} steps", 100, through(particles, cases.nonlinear)),
+    Job("Smoother, 200 particles, {} steps", 500, through(particles, cases.nonlinear)),
     Job("Pose graph with covariances, {} poses", 500, through(covariances, cases.poses)),
     once(
         "Most probable modes, 16 states, 4 modes, {} steps",
@@ -256,7 +256,7 @@ EVERY = [
     once("Fit with errors, ARIMA(2, 1, 1), {} steps", 80, through(fit, cases.arima)),
     Job("Fit with errors, ARIMA(2, 1, 1), {} steps", 2000, through(fit, cases.arima)),
     Job("Fit with errors, level and season, {} dates", 1000, through(fit, cases.seasonal)),
-    Job("Fit with errors, a factor of 6 series, {} steps", 500, through(fit, cases.factors)),
+    Job("Fit with errors, a factor of 6 series, {} steps", 3000, through(fit, cases.factors)),
     Job("Fit with errors, 3 regimes, {} steps", 2000, through(fit, cases.regimes)),
     Job("Fit with errors, counts, {} steps", 200, through(fit, cases.counts)),
     Job("Fit with errors, heavy tails, {} steps", 80, through(fit, cases.heavy_tails)),
@@ -287,7 +287,7 @@ EVERY = [
     Job("Network, write and read {} variables", 200, through(write_and_read, cases.large_network)),
     Job("Network, the command on {} variables", 200, command, in_process=False),
     Job("Plan, 16 states, 4 modes, {} steps", 500, partial(plan, **large)),
-    Job("Plan, constrained, 6 states, {} steps", 100, partial(plan, n=6, limit=0.3)),
+    Job("Plan, constrained, 6 states, {} steps", 1000, partial(plan, n=6, limit=0.3)),
     once("Plan, infinite horizon, {} states", 12, plan_for_ever),
     once("Plan, over beliefs, {} hidden states", 20, plan_over_beliefs),
     once("Controller, 16 states, 4 modes, {} acts", 50, partial(control, **large)),

@@ -50,7 +50,7 @@ def labelled(
         coords[dim], indexes[dim], _ = axes.made[key]
     shape, data = tuple([len(labels) for _, labels in every]), np.asarray(array)
     values = data if data.shape == shape else np.broadcast_to(data, shape)
-    return _makers().stamp(tuple(coords), coords, indexes, name)(values)
+    return _makers().array(tuple(coords), coords, indexes, name)(values)
 
 
 def unused(name: str, taken: Container[Any]) -> str:
@@ -83,7 +83,7 @@ def side_by_side(
 def stamp(first: "xr.DataArray") -> Callable[[np.ndarray], "xr.DataArray"]:
     """Return a function that puts other values of the same shape under the labels of `first`."""
     coords, indexes = dict(first.coords.variables), dict(first.xindexes)
-    return _makers().stamp(first.dims, coords, indexes, first.name)
+    return _makers().array(first.dims, coords, indexes, first.name)
 
 
 def dataset(parts: Mapping[Any, Any]) -> "xr.Dataset":
@@ -150,9 +150,9 @@ for _name in (
 
 
 class _Makers(NamedTuple):
-    """``stamp(dims, coords, indexes, name)(values)``, ``dataset(variables, coords, indexes)``."""
+    """``array(dims, coords, indexes, name)(values)``, ``dataset(variables, coords, indexes)``."""
 
-    stamp: Callable[..., Callable[[np.ndarray], "xr.DataArray"]]
+    array: Callable[..., Callable[[np.ndarray], "xr.DataArray"]]
     dataset: Callable[..., "xr.Dataset"]
 
 
@@ -168,7 +168,7 @@ def _makers() -> _Makers:
 def _sound(makers: _Makers) -> bool:
     """Tell whether every slot gets filled, and reads back. A constructor would import Dask."""
     (coordinate, index), values = _coordinate("x", ("a", "b")), np.arange(2.0)
-    made = makers.stamp(("x",), {"x": coordinate}, {"x": index}, "y")(values)
+    made = makers.array(("x",), {"x": coordinate}, {"x": index}, "y")(values)
     whole = makers.dataset({"y": made.variable}, {"x": coordinate}, {"x": index})
     filled = all(
         hasattr(each, slot)

@@ -1,6 +1,6 @@
 """The factors that turn a plan into inference: costs as evidence, and the system from a start."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,9 @@ class Timed(Wrapper):
         self.child, self.linear, self.additive = original.child, original.linear, original.additive
         self.has = self.has.shared_with(original.has)
 
-    def atoms(self) -> Iterator[Any]:
-        """Yield every coefficient and reference, and the clock."""
-        yield from super().atoms()
-        yield from [self.clock] * (self.clock is not None)
+    def atoms(self) -> list[Any]:
+        """Return every coefficient and reference, and the clock."""
+        return super().atoms() + [self.clock] * (self.clock is not None)
 
     def log_density(self, **ports: Array) -> Array:
         """The original's."""

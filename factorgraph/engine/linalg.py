@@ -68,6 +68,15 @@ def unset(shape: tuple[int, ...], kind: type = float) -> Array:
     return Traced(trace.record("unset", (), shape, kind))
 
 
+def scattered(shape: tuple[int, ...], offsets: Array, terms: Array, count: Array) -> Array:
+    """Return zeros plus the first `count` rows of traced `terms`, each entry at its flat offset.
+
+    A kernel that only adds the result to a message never visits the zeros.
+    """
+    args = [node_of(x) for x in (offsets, terms, count)]
+    return Traced(trace.record("scatter", args, shape, float))
+
+
 def cholesky(matrix: Array, floor: Array = None, share: float = 0.0) -> Array:
     """Factor and solve at once: turn ``[S, B]`` into ``[U, inv(U.mT) @ B]``, with U upper.
 

@@ -183,7 +183,8 @@ class Recording:
             scope = self._recorder.scopes[-1] if add else self._turn(row)
             if value.scope.depth > scope.depth:
                 raise TraceError(f"{edge} is shared along a map, but its message varies along it")
-            trace.place(scope, "store", (self._slot("array", edge, i), row, value), attrs=add)
+            how = "add" if add else "if changed" if spec.mostly_zero else None
+            trace.place(scope, "store", (self._slot("array", edge, i), row, value), attrs=how)
             stored.append(value)
         self._fresh.pop(edge, None)
         if not add:

@@ -17,11 +17,14 @@ class Spec:
     """The shape and type (float, int or bool) of an array that does not exist yet.
 
     Along the dimensions of its edge that are listed in `shared`, one copy serves every position.
+    One that is `mostly_zero` is stored only if it differs from what is there, so that untouched
+    pages of zeros take no memory.
     """
 
     shape: tuple[int, ...] = ()
     dtype: type = float
     shared: tuple[str, ...] = ()
+    mostly_zero: bool = False
 
 
 class Record:

@@ -203,6 +203,8 @@ def spread(potentials: Sequence[Potential], later: Weights, keep: Axes) -> Weigh
     def sparse(forth: _SparseSum, back: _SparseSum | None) -> Array:
         logs = np.where(later.values > 0, np.log(later.values) - forth.folded(), -np.inf)
         ratio, small = Potential(later.axes, logs), forth.small
+        if set(keep) == set(forth.big.axes) >= set(later.axes):
+            return forth.products(logs, keep)
         if back is None or not set(keep) <= set(small.axes):
             joint = product([small, ratio, forth.big])
             return Weights(joint.axes, np.exp(joint.values)).marginal(keep).values
@@ -281,9 +283,22 @@ class _SparseSum(NamedTuple):
 
     def folded(self, by_max: bool = False) -> Array:
         """Return the logs of the sum, or of the largest term, without the potentials' scales."""
-        inner = tuple(axis for axis in self.big.axes if axis not in self.keep)
-        vector = self.small.on(self.keep + inner)
-        return self.table.folded(vector.reshape(*vector.shape[: len(self.keep)], -1), by_max)
+        return self.table.folded(self._vector(), by_max)
+
+    def products(self, weights: Array, axes: Axes) -> Array:
+        """Return every term times some log `weights` over `keep`, as plain weights over `axes`."""
+        shape = self.big.on(axes).shape
+        offsets = align(np.arange(math.prod(shape)).reshape(shape), axes, self._inner + self.keep)
+        offsets = offsets.reshape(-1, *offsets.shape[len(self._inner) :])
+        return self.table.products(self._vector(), weights, offsets, shape)
+
+    @property
+    def _inner(self) -> Axes:
+        return tuple(axis for axis in self.big.axes if axis not in self.keep)
+
+    def _vector(self) -> Array:
+        vector = self.small.on(self.keep + self._inner)
+        return vector.reshape(*vector.shape[: len(self.keep)], -1)
 
 
 def _plain_sum(parts: Sequence[Potential], keep: Axes, sparse: _SparseSum | None) -> Array:

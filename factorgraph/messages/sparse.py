@@ -10,6 +10,7 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.engine.control import cond, loop, scan
+from factorgraph.engine.tracing.functions import lift
 from factorgraph.engine.tree import Array
 
 #: Shorter columns are not worth packing.
@@ -60,6 +61,22 @@ class PackedTable(NamedTuple):
         few = width <= n // FEW
         rows, logs = cond(~few, lambda: (linalg.unset(shape, int), linalg.unset(shape)), packed)
         return cls(rows, logs, width, few, width <= n // VERY_FEW)
+
+    def products(
+        self, vector: Array, weights: Array, offsets: np.ndarray, shape: tuple[int, ...]
+    ) -> Array:
+        """Return the plain product of the table and log weights for its rows and for its columns.
+
+        `offsets`, shaped as the table, says where each entry goes in a result of some `shape`.
+        """
+        by_row = lift(offsets.reshape(len(offsets), -1)[:, 0])
+
+        def entries(k: Array, _: Array) -> tuple[Array, tuple[Array, Array]]:
+            terms = np.exp(linalg.pick(vector, self.rows[k], -1) + self.logs[k] + weights)
+            return k + 1, (by_row[self.rows[k]] + offsets[0], terms)
+
+        _, found = scan(len(self.rows), entries, np.zeros((), int), lambda k: k >= self.width)
+        return linalg.scattered(shape, found[0], found[1], self.width)
 
     def folded(self, vector: Array, by_max: bool = False) -> Array:
         """Return the log sum, or the maximum, of each column times log weights (..., n)."""

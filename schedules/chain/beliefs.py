@@ -16,7 +16,7 @@ from factorgraph.errors import DataError
 from factorgraph.factor import Factor
 from factorgraph.labels import dataset
 from factorgraph.layout.sliced import timeline
-from factorgraph.layout.sliced.answers import Answer
+from factorgraph.layout.sliced.answers import MANY_REALS, Answer
 from factorgraph.layout.sliced.slices import Slice
 from factorgraph.layout.sliced.timeline import Timeline
 from factorgraph.messages.mixture import Loss
@@ -39,9 +39,6 @@ if TYPE_CHECKING:
 
     from factorgraph.results.forecast import Window
     from factorgraph.stepping.cursor import Cursor
-
-#: From this many states on, the covariances take enough memory to be worth smoothing in place.
-LEAST_IN_PLACE = 8
 
 
 @dataclass(frozen=True)
@@ -114,7 +111,7 @@ class BeliefBinding(ChainBinding):
         timed, last = grounding.along == TIME and not drawing, self.phases[-1].after
         whole = [(query.reals, query.discretes) for query in queries] == [(last.reals, ())]
         plain = timed and whole and not (grounding.batch or last.discretes)
-        self._in_place = bool(smoother and plain and last.size >= LEAST_IN_PLACE)
+        self._in_place = bool(smoother and plain and last.size >= MANY_REALS)
         self.ending = Ending(self, self._in_place) if timed else None
         steps += self.ending.steps if self.ending else []
         if smoother:
@@ -132,6 +129,7 @@ class BeliefBinding(ChainBinding):
             beliefs = workspace.arrays[answer.edges[answer.queries[0]]]
             roots = workspace.arrays[self.context.store.forward(self.phases[-1].after).edge][1]
             beliefs[1] = roots if roots.shape == beliefs[1].shape else beliefs[1]
+            beliefs[2:] = [np.zeros(free.shape) for free in beliefs[2:]]
         if isinstance(problem.template, Skeleton):
             self.runner.serve(problem.template.graphs)
         self.runner.run(workspace, compiled)

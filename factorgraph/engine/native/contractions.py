@@ -78,6 +78,16 @@ class _Total:
         return self.machine.builder.load(self.variable, typ=self.type)
 
 
+def scatter(machine: Machine, offsets: Strided, terms: Strided, count: Value, out: Strided) -> None:
+    """Add the first `count` rows of `terms` to a contiguous array, each entry at its offset."""
+    lanes, flat = machine.lanes, Strided(out.storage, (math.prod(out.shape),), (1,), out.offset)
+    for k in machine.count(count):
+        for index, _ in machine.sweep(terms.shape[1:], -1, math.prod(terms.shape)):
+            at = [lanes.scalar(machine.read(offsets, (k, *index)))]
+            both = [machine.read(flat, at), machine.read(terms, (k, *index))]
+            machine.write(flat, at, -1, lanes.apply("add", both))
+
+
 def matmul(
     machine: Machine, left: Strided, right: Strided, out: Strided, sparse: bool, upper: bool
 ) -> None:

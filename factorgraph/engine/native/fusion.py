@@ -1,5 +1,6 @@
 """Which arrays need no memory of their own: those computed in passing, or over an old value."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from factorgraph.engine.memoising import needs
@@ -9,6 +10,8 @@ Users = Mapping[TraceNode, Sequence[TraceNode | None]]
 
 #: Operations that read each element of an argument once, so that it need not be stored.
 FUSING = {"map", "reduce", "concatenate", "cholesky", "copy", "store", "watch"}
+#: An array of more elements than this is worth not copying.
+LARGE = 256
 
 
 def consumer(node: TraceNode, users: Users) -> TraceNode | None:
@@ -28,6 +31,26 @@ def consumer(node: TraceNode, users: Users) -> TraceNode | None:
     if user.op != "map" and len(users[node]) > 1:
         return None
     return None if user.op == "watch" and user.args[0] is node else user
+
+
+def added_as_made(store: TraceNode, users: Users) -> list[TraceNode]:
+    """Return the large arrays that a store in a loop may add to its message as they are made.
+
+    They are its value, if that is the one result of a `cond` or a `scatter`, and likewise the
+    results of that cond's branches.
+    """
+
+    def made(node: TraceNode, scope: Scope) -> list[TraceNode]:
+        if node.scope is not scope or len(users[node]) > 1:
+            return []
+        if node.op == "result" and node.args[0].op == "cond" and len(users[node.args[0]]) == 1:
+            return [node, *(x for arm in node.args[0].blocks for x in made(arm.results[0], arm))]
+        return [node] * (node.op == "scatter")
+
+    address, row, value = store.args
+    fixed = store.attrs == "add" and row.op == "constant" and not row.shape and store.scope.depth
+    unread = all(user is not None and user.op == "store" for user in users[address])
+    return made(value, store.scope) if fixed and unread and math.prod(value.shape) > LARGE else []
 
 
 def _leads_to(node: TraceNode | None, goal: TraceNode, users: Users) -> bool:

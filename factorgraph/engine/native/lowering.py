@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from factorgraph.engine.native import contractions, factorisation, fusion, logs, pipelining
-from factorgraph.engine.native.ir import BIT, BYTE, INT, POINTER, Value
+from factorgraph.engine.native.ir import BIT, BYTE, FLOAT, INT, POINTER, Value
+from factorgraph.engine.native.lanes import full
 from factorgraph.engine.native.machine import (
     LEAST_ROWS,
     STORED,
@@ -49,6 +50,11 @@ class Lowering:
         #: The block that a recurring program runs whenever its constants are new.
         self._setting_up: Any = None
         self._rooms: dict[TraceNode, Strided] = {}
+        stores = {x for each in self.users.values() for x in each if x and x.op == "store"}
+        #: The arrays that are added to a message as they are made, each with its store.
+        self._adders = {
+            x: store for store in stores for x in fusion.added_as_made(store, self.users)
+        }
         self._long = sum(map(_length, recording.root.nodes)) > LONG_KERNEL
         self._emit(recording.root.nodes)
         self.values.clear()  # some refer to this object, so only the collector would free them
@@ -164,11 +170,18 @@ class Lowering:
 
     def _store(self, node: TraceNode, address: Operand, row: Operand, value: Operand) -> None:
         machine, kind = self.machine, node.args[2].kind
+        if node.args[2] in self._adders:
+            return
         if not row.shape:
             target = self._window(node.args[2], address, row)
-            machine.copy(
-                self._combined("add", [target, value], kind) if node.attrs else value, target
-            )
+            if node.attrs == "if changed":
+                same = self._combined("equal", [target, value], bool)
+                with self.builder.if_then(self.builder.not_(self._all(same)), likely=False):
+                    machine.copy(value, target)
+            elif node.attrs == "add":
+                self._add(value, target)
+            else:
+                machine.copy(value, target)
             return
         axis = lane_axis(row.shape)
         for index, width in machine.sweep(row.shape, axis, 16 + cost(value)):
@@ -176,7 +189,7 @@ class Lowering:
             cells = self._cells(kind, address, machine.read(row, index, axis, width))
             for lane, cell in enumerate(cells):
                 entry = machine.lanes.shuffle(vector, [lane])
-                if node.attrs:
+                if node.attrs == "add":
                     entry = machine.lanes.apply("add", [machine.read(cell, ()), entry], kind)
                 machine.write(cell, (), -1, entry)
 
@@ -251,6 +264,25 @@ class Lowering:
         factorisation.cholesky(self.machine, out, floor, node.attrs)
         return out
 
+    def _scatter(
+        self, node: TraceNode, offsets: Strided, terms: Strided, count: Strided
+    ) -> Strided:
+        if node in self._adders:
+            out = self._sum(self._adders[node])
+        else:
+            out = self.machine.allocate(node.shape, float, remembered=False)
+            self.machine.copy(Computed(node.shape, lambda *at: full(FLOAT, at[2], 0.0)), out)
+        contractions.scatter(self.machine, offsets, terms, self._number(count), out)
+        return out
+
+    def _add(self, value: Operand, total: Strided) -> None:
+        self.machine.copy(self._combined("add", [total, value], total.storage.kind), total)
+
+    def _sum(self, store: TraceNode) -> Strided:
+        """Return the message that a store adds to."""
+        address, row, value = store.args
+        return self._window(value, self.values[address], self.values[row])
+
     def _result(self, node: TraceNode, results: list[Strided]) -> Strided:
         return self._settled(node, results[node.attrs])
 
@@ -262,6 +294,7 @@ class Lowering:
 
     def _cond(self, node: TraceNode, test: Operand) -> list[Strided]:
         outs = [self.machine.allocate(x.shape, x.kind, False) for x in node.blocks[0].results]
+        adder = next((self._adders[x] for x in self.users[node] if x in self._adders), None)
         with self.builder.if_else(self._number(test), likely=True) as branches:
             for rare, (branch, scope) in enumerate(zip(branches, node.blocks, strict=True)):
                 pairs = list(zip(scope.results, outs, strict=True))
@@ -272,7 +305,9 @@ class Lowering:
                     with self._rarely(bool(rare)):
                         self._emit(scope.nodes)
                     for result, out in pairs:
-                        if self._rooms.get(result) is not out and result.op != "unset":
+                        if adder and result not in self._adders:
+                            self._add(self.values[result], self._sum(adder))
+                        elif not (adder or self._rooms.get(result) is out or result.op == "unset"):
                             self.machine.copy(self.values[result], out)
         return outs
 
@@ -332,8 +367,11 @@ class Lowering:
                 "absolute", [self._combined("subtract", [value, held], node.kind)], node.kind
             )
             near = self._combined("less_equal", [gap, slack], bool)
-        verdict = self.machine.allocate((1,) * len(node.shape), bool)
-        contractions.reduce(self.machine, "logical_and", near, range(len(node.shape)), verdict)
+        return self._all(near)
+
+    def _all(self, flags: Operand) -> Value:
+        verdict = self.machine.allocate((1,) * len(flags.shape), bool)
+        contractions.reduce(self.machine, "logical_and", flags, range(len(flags.shape)), verdict)
         return self._number(verdict)
 
     def _unless_settled(self, node: TraceNode, *_: Operand) -> None:

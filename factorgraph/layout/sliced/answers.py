@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ from factorgraph.messages.discrete import Weights
 from factorgraph.messages.gaussian import Moments
 from factorgraph.results.posterior import at_members, joint_axes
 from factorgraph.variables import Ref
+
+#: From this many reals on, a belief's matrices take enough memory to be worth sparing.
+MANY_REALS = 8
 
 
 class Arrangement:
@@ -123,9 +127,10 @@ class Answer:
         lead, n = shape(query.discretes), sum(slot.size for slot in query.reals)
         if query not in self.edges:
             matrix = Spec((*lead, n, n), float, self.arrangement.shared)
+            free = replace(matrix, mostly_zero=n >= MANY_REALS) if self.flat else None
             like = Joint(
                 Weights(query.discretes, Spec(lead)) if lead else None,
-                Moments(Spec((*lead, n)), matrix, matrix if self.flat else None) if n else None,
+                Moments(Spec((*lead, n)), matrix, free) if n else None,
             )
             view = MixtureFamily(SlotNaming(self.grounding.template), query.discretes, query.reals)
             self.edges[query] = Edge(

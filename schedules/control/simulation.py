@@ -146,6 +146,12 @@ class GraphPlant:
             if slot.name in self.task.stage.decided
         }
         self._time = 0
+        refs = (ref for factor in own.factors for ref in factor.refs)
+        #: Whether an input moves anything within the step at which it is decided.
+        self._feedthrough = any(
+            not ref.delay and ref.variable.name in {*self.task.stage.decided} - self._leading
+            for ref in refs
+        )
 
     def read(self, sensor: Callable[[Any], Any]) -> Any:
         """Draw the next step with the inputs as they stand, and return its measurement."""
@@ -156,6 +162,8 @@ class GraphPlant:
     def apply(self, action: Mapping[str, Any]) -> None:
         """Finish the step with new inputs, under the same noise."""
         new = self._codes(action)
+        for slot in self._slots if self._feedthrough else ():
+            self._values.pop((slot, self._time), None)
         self._draw({x: (self._inputs if x.name in self._leading else new)[x] for x in new})
         self._inputs, self._time = new, self._time + 1
 
@@ -196,8 +204,6 @@ class GraphPlant:
 
     def _draw(self, inputs: Mapping[Slot, Any]) -> None:
         t = self._time
-        for slot in self._slots:
-            self._values.pop((slot, t), None)
         self._values |= {(slot, t): x for slot, x in inputs.items()}
         self._values |= {(slot, 0): x for slot, x in self._fixed.items() if not t}
         for slot in self._slots:

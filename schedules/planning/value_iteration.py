@@ -84,8 +84,9 @@ def backward_pass(plan: PlanBinding, table: Coefficient, axes: Axes) -> list[Ste
         return align(array, axes, stage.axes).reshape(lead[0], -1, lead[0])
 
     def present(costs: Sequence[Quadratic], weights: Array) -> Array:
-        terms = (np.where(weights[i] > 0, weights[i] * x.value, 0.0) for i, x in enumerate(costs))
-        return functools.reduce(np.add, terms).reshape(lead[0], -1)
+        values = enumerate(cost.value.reshape(-1) for cost in costs)
+        terms = (np.where(weights[i] > 0, weights[i] * x, 0.0) for i, x in values)
+        return functools.reduce(np.add, terms)
 
     def quadratic(value: Array) -> Quadratic:
         return Quadratic(value.reshape(lead), np.zeros((*lead, 0)), np.zeros((*lead, 0, 0)))
@@ -100,7 +101,7 @@ def backward_pass(plan: PlanBinding, table: Coefficient, axes: Axes) -> list[Ste
         return plan.minimised(work, cost)
 
     def step(table: Array, now: Array, later: Array, known: MeanBounds, t: Array) -> tree.Tree:
-        value, known = dense_step(rows(table), now, later, known, t == past)
+        value, known = dense_step(rows(table), now.reshape(lead[0], -1), later, known, t == past)
         return quadratic(value), known
 
     past, each_row = plan.past, Spec((lead[0], math.prod(lead[1:])))
@@ -133,7 +134,7 @@ def pack(table: np.ndarray) -> PackedTable | None:
 def packed_step(table: PackedTable, now: Array, later: Array) -> Array:
     """Return the cost of deciding: the cost `now`, plus each row's mean of the `later` one."""
     later = np.concatenate([later, np.vecdot(table.long, later)])
-    return now + (table.probs * later[table.states]).sum(0).reshape(now.shape)
+    return now + (table.probs * later[table.states]).sum(0)
 
 
 def dense_step(

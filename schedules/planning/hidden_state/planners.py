@@ -117,6 +117,7 @@ class DualControl(Planner):
         if why := self.obstacle(task) or (exact and task.beyond_riccati):
             raise ScheduleError(f"{self} cannot plan here: {why}. Leave schedule= out.")
         found = ProbingIterated(task, how) if isinstance(how, Iterated) else ProbingBellman(task)
+        found.planner = self
         found.riccati = found if isinstance(found, BellmanBinding) else BellmanBinding(task)
         return found
 
@@ -137,13 +138,14 @@ class ProbingReplanner(Replanner):
 class ProbingBinding(PlanBinding):
     """Gives a binding's plans a probe. `riccati` is their pass without limits."""
 
+    planner: DualControl
     riccati: BellmanBinding
 
     def result(self, problem: Any, workspace: Workspace) -> Policy:
         """Return the policy, whose first decision may probe."""
         found = super().result(problem, workspace)  # type: ignore[safe-super]
         decision = found.decision and Prober(self.riccati)(problem, found.decision)
-        return replace(found, decision=decision, planner=DualControl())
+        return replace(found, decision=decision, planner=self.planner)
 
     def replanner(self) -> Replanner:
         """Return what a controller calls at each step."""

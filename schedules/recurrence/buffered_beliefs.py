@@ -49,7 +49,7 @@ class BufferedGaussian(GaussianBelief):
     states, companions, _probs, _free = (), "", None, None
 
     #: `reader` sets these itself, which is quicker than a constructor.
-    __init__ = object.__init__  # type: ignore[assignment]
+    __init__ = object.__init__
     _source: _Source
     _buffer: np.ndarray
     _place: Place
@@ -117,7 +117,7 @@ def reader(
     covs, frees = () if isinstance(first, DiscreteBelief) else places[1], (*places, None, None)[2]
 
     def proper(buffer: np.ndarray, t: int) -> BufferedGaussian:
-        found, i = BufferedGaussian(), t % ring  # type: ignore[call-arg]
+        found, i = BufferedGaussian(), t % ring
         found._source, found._buffer, found._place = source, buffer, covs[i]
         found._mean = buffer[cuts[i]]
         return found

@@ -10,8 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from factorgraph.errors import GraphError, UnknownNameError
-from factorgraph.expressions import Parameter, array
-from factorgraph.expressions.arithmetic import applied
+from factorgraph.expressions import Parameter, applied, array
 from factorgraph.expressions.stationarity import invertible
 from factorgraph.graph import Graph
 from factorgraph.nodes import Normal, Stationary

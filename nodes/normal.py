@@ -9,6 +9,7 @@ from factorgraph.engine import linalg
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Coefficient, affine, coefficient
+from factorgraph.expressions.matrices import is_semidefinite
 from factorgraph.factor import Factor
 from factorgraph.learning import Cells, Residuals, Surrogate
 from factorgraph.messages.elimination import condition
@@ -79,7 +80,8 @@ class Normal(Factor):
 
     def clean(self, port: str, values: np.ndarray) -> np.ndarray:
         """Require a symmetric, positive semidefinite covariance."""
-        return covariance(values, len(self.ports[port].shape))
+        cov = self.ports[port]
+        return values if is_semidefinite(cov) else covariance(values, len(cov.shape))
 
     def forward(self, mean: Gaussian | Array, cov: Array) -> Gaussian:
         """``mean + noise``."""

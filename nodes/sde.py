@@ -9,9 +9,17 @@ import numpy as np
 
 from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
-from factorgraph.expressions import Affine, Coefficient, Operation, Term, Varying, affine
+from factorgraph.expressions import (
+    Affine,
+    Coefficient,
+    Operation,
+    Term,
+    Varying,
+    affine,
+    applied,
+    coefficient,
+)
 from factorgraph.expressions import discretisation as exact
-from factorgraph.expressions.arithmetic import applied, coefficient
 from factorgraph.expressions.matrices import include, is_zero, square_matrix, term_matrix
 from factorgraph.factor import Factor, components_of
 from factorgraph.messages.flows import DIFFUSION, START, STEP, Flow

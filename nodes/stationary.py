@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from factorgraph.errors import GraphError
-from factorgraph.expressions import Affine, Coefficient, Operation, Term, affine, select
+from factorgraph.expressions import Affine, Coefficient, Operation, Term, affine, applied, select
 from factorgraph.expressions import stationarity as settled
-from factorgraph.expressions.arithmetic import applied
 from factorgraph.expressions.matrices import include, is_zero, product, square_matrix, term_matrix
 from factorgraph.factor import Factor
 from factorgraph.nodes.categorical import Categorical

@@ -23,7 +23,7 @@ from .planning.dynamic_programming import DynamicProgramming as DynamicProgrammi
 from .planning.hidden_state.planners import DualControl as DualControl
 from .planning.hidden_state.planners import PointBased as PointBased
 from .planning.ilqr.iterated import Iterated as Iterated
-from .routing import Exact as Exact
+from .routing.exact import Exact as Exact
 from .variational.online.hypothesis_rules import Distinct as Distinct
 from .variational.online.schedules import Hypotheses as Hypotheses
 from .variational.online.schedules import Online as Online

@@ -116,14 +116,9 @@ class Workspace:
 
 def _conform(edge: Edge, shapes: Forms, message: Tree) -> list[Array]:
     """Check what compiled code takes on trust: shape, type and contiguity."""
-    if isinstance(edge.like, Spec):
-        return [_checked(edge, message, *shapes[0])]
-    found = zip(tree.leaves(message, edge.like), shapes, strict=True)
-    return [_checked(edge, leaf, *form) for leaf, form in found]
-
-
-def _checked(edge: Edge, leaf: Array, shape: tuple[int, ...], dtype: type) -> Array:
-    array: Array = np.asarray(leaf, dtype, "C")
-    if array.shape != shape:
-        raise ValueError(f"{edge} needs shape {shape}, not {array.shape}")
-    return array
+    leaves = [message] if type(edge.like) is Spec else tree.leaves(message, edge.like)
+    for i, (shape, dtype) in enumerate(shapes):
+        leaves[i] = np.asarray(leaves[i], dtype, "C")
+        if leaves[i].shape != shape:
+            raise ValueError(f"{edge} needs shape {shape}, not {leaves[i].shape}")
+    return leaves

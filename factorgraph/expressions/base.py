@@ -1,7 +1,7 @@
 """Expressions and their operators, and affine sums of variables and coefficients."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -26,11 +26,11 @@ class Expression:
     @property
     def T(self) -> Any:  # noqa: N802
         """The transpose."""
-        return expressions.arithmetic.applied(np.transpose, self)
+        return expressions.applied(np.transpose, self)
 
-    def atoms(self) -> Iterator[Any]:
-        """Yield every coefficient and reference that it is made of."""
-        yield self
+    def atoms(self) -> Sequence[Any]:
+        """Return every coefficient and reference that it is made of."""
+        return (self,)
 
     def substituted(self, change: Callable[[Any], Any]) -> Any:
         """Return the expression with each of its `atoms` passed through `change`."""
@@ -43,14 +43,14 @@ class Expression:
     def reshape(self, *shape: Any) -> Any:
         """Return the entries in another shape."""
         whole = shape[0] if len(shape) == 1 else shape
-        return expressions.arithmetic.applied(np.reshape, self, whole)
+        return expressions.applied(np.reshape, self, whole)
 
     def sum(self, axis: int | None = None, keepdims: bool = False) -> Any:
         """Return the sum of the entries, or the sums along an axis."""
-        return expressions.arithmetic.applied(np.sum, self, axis=axis, keepdims=keepdims)
+        return expressions.applied(np.sum, self, axis=axis, keepdims=keepdims)
 
     def __getitem__(self, key: Any) -> Any:
-        return expressions.arithmetic.applied(operator.getitem, self, key)
+        return expressions.applied(operator.getitem, self, key)
 
     __iter__: Any = None
 
@@ -68,7 +68,7 @@ class Expression:
         return self * -1.0
 
     def __abs__(self) -> Any:
-        return expressions.arithmetic.applied(np.absolute, self)
+        return expressions.applied(np.absolute, self)
 
     def __sub__(self, other: Any) -> Any:
         return expressions.arithmetic.subtract(self, other)
@@ -89,22 +89,22 @@ class Expression:
         return expressions.arithmetic.divide(other, self)
 
     def __pow__(self, other: Any) -> Any:
-        return expressions.arithmetic.applied(np.power, self, other)
+        return expressions.applied(np.power, self, other)
 
     def __rpow__(self, other: Any) -> Any:
-        return expressions.arithmetic.applied(np.power, other, self)
+        return expressions.applied(np.power, other, self)
 
     def __lt__(self, other: Any) -> Any:
-        return expressions.arithmetic.applied(np.less, self, other)
+        return expressions.applied(np.less, self, other)
 
     def __le__(self, other: Any) -> Any:
-        return expressions.arithmetic.applied(np.less_equal, self, other)
+        return expressions.applied(np.less_equal, self, other)
 
     def __gt__(self, other: Any) -> Any:
-        return expressions.arithmetic.applied(np.greater, self, other)
+        return expressions.applied(np.greater, self, other)
 
     def __ge__(self, other: Any) -> Any:
-        return expressions.arithmetic.applied(np.greater_equal, self, other)
+        return expressions.applied(np.greater_equal, self, other)
 
     def __matmul__(self, other: Any) -> Any:
         return expressions.arithmetic.matmul(self, other)
@@ -200,16 +200,17 @@ class Affine(Expression):
             raise GraphError(f"The arrays in {self} vary too. Move its variables one by one.")
         return self.substituted(lambda atom: atom if atom.is_array else move(atom))
 
-    def atoms(self) -> Iterator[Any]:
-        """Yield every coefficient and reference."""
-        for operand in self.operands():
-            yield from operand.atoms()
+    def atoms(self) -> list[Any]:
+        """Return every coefficient and reference."""
+        return [atom for operand in self.operands() for atom in operand.atoms()]
 
-    def operands(self) -> Iterator[Any]:
-        """Yield the source of each term, and then the arrays that are applied to it."""
-        for term in self.parts:
-            yield term.source
-            yield from (op.by for op in term.operations if op.kind != "[]")
+    def operands(self) -> list[Any]:
+        """Return the source of each term, and then the arrays that are applied to it."""
+        found = []
+        for operations, source in self.parts:
+            found.append(source)
+            found += [by for kind, by in operations if kind != "[]"] if operations else ()
+        return found
 
     @property
     def size(self) -> int | None:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,7 @@ class Formula:
         found = np.asarray(vector[places.array])
         if not _finite(found):
             raise GraphError(f"{self} is not finite{tape.described(vector)}.")
-        return replace(places, array=found)
+        return Labelled(found, places.names, places.labels)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_written": {}}
@@ -97,8 +96,8 @@ class Formula:
         return f"{name}({', '.join(parts)})"
 
     def _gathered(self, name: str) -> tuple[Any, ...]:
-        every = (x for each in self.operands for x in getattr(each, name, ()))
-        return tuple({id(x): x for x in every}.values())
+        every = {id(x): x for each in self.operands for x in getattr(each, name, ())}
+        return tuple(every.values())
 
 
 class FormulaWriter:
@@ -186,7 +185,7 @@ class ParameterTape(Tape):
         for name, each in own.items():
             self.places[name] = np.arange(start, start + each.array.size).reshape(each.array.shape)
             start += each.array.size
-        labelled = {name: replace(each, array=self.places[name]) for name, each in own.items()}
+        labelled = {k: Labelled(self.places[k], x.names, x.labels) for k, x in own.items()}
         self.writer = FormulaWriter(self, labelled, {})
         self.coefficients: dict[Any, np.ndarray] = {}
         self._computed = np.zeros(0, int)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.expressions.arithmetic import applied
 from factorgraph.expressions.arrays import Coefficient
 from factorgraph.expressions.base import Term
+from factorgraph.expressions.conversion import applied
 from factorgraph.expressions.stationarity import mapped_covariance, semidefinite_covariance
 
 

@@ -5,6 +5,7 @@ lead, and are matched by name. A function sees only the rest, as it would for on
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -213,12 +214,10 @@ def _moved(tape: Tape, formula: Any, arrays: list[Labelled], lead: int) -> Label
         rest = [_positions(rest[0], arrays[0])]
     outer, start, numbered = arrays[0].array.shape[:lead], 1, []
     for shape in map(_inner, arrays):
-        size = functools.reduce(operator.mul, shape, 1)
-        numbered.append(np.arange(start, start + size).reshape(shape))
-        start += size
+        numbered.append(np.arange(start, start := start + math.prod(shape)).reshape(shape))
     chosen = np.asarray(function(tree.rebuild(first, numbered), *rest, **formula.options), int)
-    flat = [np.full((*outer, 1), tape.zero), *(x.array.reshape(*outer, -1) for x in arrays)]
-    found = np.concatenate(flat, -1)[..., chosen]
+    flat = [np.zeros((*outer, 1), int) + tape.zero, *(x.array.reshape(*outer, -1) for x in arrays)]
+    found = np.asarray(np.concatenate(flat, -1).take(chosen, -1))
     if function in MOVING and not arrays[0].bare:
         return Labelled(found, *_followed(arrays[0], chosen))
     spare = (None,) * (chosen.ndim - len(names))

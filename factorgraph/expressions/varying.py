@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,9 @@ class Varying(Known):
         steps = (self._written or self._write())[0].steps
         return any(hasattr(step.function, "pull") for step in steps)
 
-    def atoms(self) -> Iterator[Any]:
-        """Yield the operands."""
-        return iter(self.operands)
+    def atoms(self) -> Sequence[Any]:
+        """Return the operands."""
+        return self.operands
 
     def substituted(self, change: Callable[[Any], Any]) -> "Varying":
         """Return the same computation, with each operand passed through `change`."""

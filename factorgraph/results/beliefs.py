@@ -91,8 +91,7 @@ class Belief:
 
     def part(self, dim: str, chosen: slice) -> Self:
         """Return the belief along a slice of one dimension, such as the steps that are proper."""
-        axis, clone = self.dims.index(dim), copy.copy(self)
-        clone.__dict__ = {k: v for k, v in vars(self).items() if k not in ("mean", "cov", "probs")}
+        axis, clone = self.dims.index(dim), self._unlabelled()
         clone.axes = self.axes.part(dim, chosen)
         for name, array in self._arrays().items():
             if array.shape[axis] == self.axes.sizes[dim]:
@@ -116,6 +115,12 @@ class Belief:
     def _lacks(self, part: str) -> AttributeError:
         return AttributeError(f"This belief has no .{part}. See what it has with .to_dataset().")
 
+    def _unlabelled(self) -> Self:
+        """Return a copy without the labelled arrays that this one has kept."""
+        clone = copy.copy(self)
+        clone.__dict__ = {k: v for k, v in vars(self).items() if k not in ("mean", "cov", "probs")}
+        return clone
+
     def _arrays(self) -> dict[str, np.ndarray]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
@@ -131,7 +136,7 @@ class Belief:
 
 def pointwise(whole: Belief, position: Mapping[str, int]) -> Belief:
     """Return a copy of a belief at one position along some of its dimensions."""
-    found = copy.copy(whole)
+    found = whole._unlabelled()
     found.dims = tuple(dim for dim in whole.dims if dim not in position)
     for name, array in whole._arrays().items():
         index = [

@@ -190,7 +190,11 @@ class Forecast(Posterior):
 
     def sample(self, n: int | None = None, seed: Any = None) -> dict[str, Any]:
         """Draw whole futures; see `factorgraph.sample`."""
-        draws = self._whole.sample(n, seed)
+        draws = None
+        if self._solve is not None and self._past.exact:
+            with contextlib.suppress(FactorGraphError):
+                draws = self._ahead.sample(n, seed)
+        draws = draws or self._whole.sample(n, seed)
         return {
             name: each.isel({TIME: self._tail}, missing_dims="ignore")
             for name, each in draws.items()

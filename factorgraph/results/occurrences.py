@@ -9,8 +9,8 @@ from factorgraph.data.occurrences import Occurrences
 from factorgraph.data.problem import Problem
 from factorgraph.engine import linalg
 from factorgraph.factor import Factor
+from factorgraph.learning.statistics import rooted
 from factorgraph.messages.discrete import align
-from factorgraph.messages.gaussian import Gaussian
 from factorgraph.variables import Ref
 
 if TYPE_CHECKING:
@@ -46,9 +46,7 @@ class Believed(Occurrences):
         if modes:
             self.weight = np.broadcast_to(laid_out(belief._probs), self.shape)
         if reals:
-            cov = laid_out(belief._cov)
-            root = linalg.cholesky(cov, linalg.ROUND_OFF * abs(linalg.diagonal(cov)) + 1e-280)
-            whole = Gaussian.of(laid_out(belief._mean), {"posterior": root})
+            whole = rooted(laid_out(belief._mean), laid_out(belief._cov))
             self.unknown += [(ref, whole[at]) for ref, at in linalg.spans(reals).items()]
             if belief._free is not None:
                 self.flat = self.flat | laid_out(belief._free).any((-2, -1))

@@ -115,12 +115,10 @@ class Posterior(Predicting, ABC):
         if isinstance(key, Ref) and key is not key.variable:
             return self.joint(key)
         variable = self.problem.template.variable(key)
-        if variable.name not in self._beliefs:
-            known = self.problem.settled(variable.name)
-            self._beliefs[variable.name] = (
-                self._read(variable) if known else self._belief([variable])
-            )
-        return self._beliefs[variable.name]
+        if (name := variable.name) not in self._beliefs:
+            known = self.problem.settled(name)
+            self._beliefs[name] = self._read(variable) if known else self._belief([variable])
+        return self._beliefs[name]
 
     def __iter__(self) -> Iterator[str]:
         problem = self.problem

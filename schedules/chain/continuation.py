@@ -6,7 +6,7 @@ pinned to, its last few, which lags may read, and the steps to come. Only those 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from factorgraph.schedules.chain.checkpoints import Checkpoint, leaving, widened
 from factorgraph.schedules.chain.ending import LastMessage
 from factorgraph.skeleton import Skeleton, shared
 from factorgraph.variables import TIME, Ref
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 About = Sequence[Sequence[Ref]] | None
 
@@ -165,6 +168,14 @@ class ContinuedPosterior(ChainPosterior):
         if not self._balanced:
             raise ScheduleError("Flat directions are counted over the whole series.")
         return super().log_evidence
+
+    def sample(self, n: int | None = None, seed: Any = None) -> "dict[str, xr.DataArray]":
+        """Draw the steps from the pivot on, or raise if that takes the whole series."""
+        from factorgraph.schedules.chain.futures import futures
+
+        if self._start.last.frontier.modes:
+            raise ScheduleError("The last message is a mixture.")
+        return futures(self, self._start.pivot, n, seed)
 
     def _recording(self, problem: Problem, refs: Sequence[Ref]) -> Posterior:
         return self._start.solve(problem, [refs])

@@ -1,5 +1,6 @@
 """The schedules that run along time."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 SMOOTHERS = get_args(Smoother)
 
 
+@functools.lru_cache(64)
+def _pass(collapse: Collapse | str, smoother: Smoother | None) -> Pass:
+    """Return the same object each time, which is quicker to find among the keys of bindings."""
+    return Pass(policy(collapse), smoother)
+
+
 @dataclass(frozen=True)
 class Filter(Schedule):
     """Beliefs about each step given the data up to it. Exact unless a mixture must collapse.
@@ -44,11 +51,11 @@ class Filter(Schedule):
 
     def bind(self, problem: Problem) -> Binding[Posterior]:
         """Return the forward pass."""
-        return Pass(policy(self.collapse), None).bind(problem)
+        return _pass(self.collapse, None).bind(problem)
 
     def bind_joint(self, problem: Problem, refs: Sequence[Ref]) -> Binding[Posterior]:
         """Return the forward pass that finds one joint belief."""
-        return Pass(policy(self.collapse), None).bind(problem, [refs])
+        return _pass(self.collapse, None).bind(problem, [refs])
 
     def bind_statistics(self, problem: Problem) -> "Binding[Statistics]":
         """Return the statistics of `ForwardBackward`, whose evidence is this filter's."""
@@ -85,11 +92,11 @@ class ForwardBackward(Schedule):
 
     def bind(self, problem: Problem) -> Binding[Posterior]:
         """Return the forward and backward passes."""
-        return Pass(policy(self.collapse), self.smoother).bind(problem)
+        return _pass(self.collapse, self.smoother).bind(problem)
 
     def bind_joint(self, problem: Problem, refs: Sequence[Ref]) -> Binding[Posterior]:
         """Return the passes that find one joint belief."""
-        return Pass(policy(self.collapse), self.smoother).bind(problem, [refs])
+        return _pass(self.collapse, self.smoother).bind(problem, [refs])
 
     def bind_best(self, problem: Problem) -> Binding[Explanation]:
         """Return the Viterbi passes, in which each collapse keeps its best component."""

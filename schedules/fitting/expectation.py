@@ -20,17 +20,15 @@ from factorgraph.results.posterior import Posterior
 from factorgraph.schedules import routing
 from factorgraph.schedules.base import Schedule, binds_skeletons
 from factorgraph.schedules.fitting import joints
+from factorgraph.schedules.routing.exact import retried
 from factorgraph.skeleton import shared
 
 #: How many draws stand for a posterior that is not Gaussian.
 DRAWS = 500
 
 
-def statistics(
-    problem: Problem, schedule: Schedule | None = None, compiled: bool | None = None
-) -> Statistics:
+def statistics(problem: Problem, schedule: Schedule | None = None) -> Statistics:
     """Return the expected statistics of one problem, at its parameters, summed over its batch."""
-    problem = problem if compiled is None else replace(problem, compiled=compiled)
     return e_step(problem, schedule)(problem)
 
 
@@ -63,7 +61,7 @@ def e_step(
 
     def step(problem: Problem) -> Statistics:
         with inner_iterations() as unconverged:  # the fit warns, and only about its last step
-            found = routing.retried(how, problem, lambda: solve(problem), joints.statistics)
+            found = retried(how, problem, lambda: solve(problem), joints.statistics)
         if unconverged or how.stochastic:
             return replace(found, converged=not unconverged, noisy=how.stochastic)
         return found
@@ -87,6 +85,6 @@ def _from_draws(posterior: Posterior) -> Statistics:
     whole = Problem.read(
         problem.template, data, problem.sizes, problem.parameters, order, problem.compiled
     )
-    found = statistics(replace(whole, numbers=problem.numbers))
+    found = statistics(whole.replaced(numbers=problem.numbers))
     sums, adjoints = tree.apply(lambda x: x / DRAWS, (found.sums, found.adjoints))
     return Statistics(float(np.sum(posterior.log_evidence)), sums, False, adjoints=adjoints)

@@ -39,6 +39,9 @@ class ByParameter(Mapping[str, Any]):
             raise UnknownNameError("parameter", name, self._values)
         return self._values[name].copy()
 
+    def __contains__(self, key: object) -> bool:
+        return (key.name if isinstance(key, Parameter) else key) in self._values
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
@@ -47,6 +50,15 @@ class ByParameter(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._values)
+
+    def to_saved(self) -> dict[str, Any]:
+        """Return the constructor's arguments, for `factorgraph.save`."""
+        return {"values": self._values}
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Self:
+        """Return the object that `to_saved` describes."""
+        return cls(**saved)
 
 
 class Fit(ByParameter):
@@ -222,11 +234,6 @@ class Fit(ByParameter):
         }
         found["uncertainty"] = self._uncertainty.to_saved()
         return {**found, "values": self._values, "earlier": self._earlier, "starts": self._starts}
-
-    @classmethod
-    def from_saved(cls, saved: dict[str, Any]) -> Self:
-        """Return the fit that `to_saved` describes."""
-        return cls(**saved)
 
     def __getstate__(self) -> dict[str, Any]:
         uncertainty = SavedUncertainty(self._uncertainty.to_saved())

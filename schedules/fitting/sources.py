@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.data.problem import Problem, missing
+from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.errors import DataError, GraphError
 from factorgraph.graph import Graph
@@ -124,12 +124,12 @@ def count_observations(problem: Problem) -> int:
     Where readings run along different dimensions, it is the count of the most numerous.
     """
     template, sizes, seen = problem.template, problem.axes.sizes, dict[Any, np.ndarray]()
-    for name, values in problem.values.items():
+    for name in problem.values:
         variable, own = template.variables[name], problem.observed[name].batch
         if variable.kind == "input" or not template.refs[name]:
             continue
-        rows = ~missing(values) if variable.kind == "discrete" else ~missing(values).all(-1)
-        rows = np.expand_dims(rows, [i for i, dim in enumerate(problem.batch) if dim not in own])
+        absent = [i for i, dim in enumerate(problem.batch) if dim not in own]
+        rows = np.expand_dims(problem.present(name), absent)
         defining = (f for f in template.factors if f.defines and f.defines.variable is variable)
         start = min((max(ref.delay for ref in f.refs) for f in defining), default=0)
         if start and TIME in variable.over:

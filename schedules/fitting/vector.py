@@ -11,7 +11,6 @@ from factorgraph.data.problem import Problem
 from factorgraph.engine import linalg
 from factorgraph.errors import DataError, GraphError, UnknownNameError
 from factorgraph.expressions import Coefficient, Parameter, ParameterTape, Varying
-from factorgraph.expressions.matrices import is_semidefinite
 from factorgraph.indexes.matching import Labelled, relabelled
 from factorgraph.learning.surrogates import CONSTANT
 from factorgraph.messages.linear import evaluate
@@ -56,7 +55,7 @@ class Vector:
     def __init__(self, problem: Problem) -> None:
         self._problem, self.template = problem, problem.template
         self._parameters, factors = self.template.parameters, self.template.all_factors
-        self._tape = tape = ParameterTape.of(self.template)
+        self._tape = tape = self.template.bound("tape", lambda: ParameterTape.of(self.template))
         self.places, self.size, self.indirect = tape.places, tape.size, tape.indirect
         self.computes = bool(np.count_nonzero(self.indirect))
         self.pulled, self.extended, self.mirrored = tape.backward, tape.forward, tape.mirrored
@@ -73,7 +72,7 @@ class Vector:
         self._whole = [
             (which, functools.partial(factor.clean, name))
             for factor, name, which in ports
-            if which in self._taken and not (name == factor.cov_port and is_semidefinite(which))
+            if which in self._taken
         ]
         self._varying = [each for each in ports if isinstance(each[2], Varying)]
 

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import factorgraph as fg
 from factorgraph import labels, models
 from factorgraph.nodes import Categorical, Normal
+from factorgraph.results.beliefs import pointwise
 
 WALK = models.linear_gaussian(0.9 * np.eye(2), 1.0, np.eye(2), 1.0, cov=1.0, names=["a", "b"])
 WAYS = [
@@ -81,3 +82,9 @@ def test_a_name_of_the_users_never_clashes_with_the_toolkits(name, role, tmp_pat
     assert post.sample(4, seed=0)["x"].shape[0] == 4
     trace = fg.start(g, data).trace()
     assert trace["edge"].dims == ("step_" if name == "step" else "step",)
+
+
+def test_a_belief_at_one_step_is_cut_even_if_the_whole_has_been_read():
+    belief = fg.infer(WALK, {"y": np.arange(6.0).reshape(3, 2)}, compiled=False)["x"]
+    whole = belief.mean
+    assert_allclose(pointwise(belief, {"time": 1}).mean, whole[1])

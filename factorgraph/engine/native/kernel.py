@@ -34,6 +34,7 @@ QUIET_SECONDS = 2.0
 PROMPT_SECONDS = 0.1
 
 _COMPILING = threading.Lock()
+_byte_of = ctypes.c_char.from_buffer
 _LOCKED = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -204,9 +205,10 @@ def _in_threads(calls: Sequence[Call], prompt: bool) -> None:
 
 
 def _address(values: Any) -> int:
-    if values.size and values.flags.writeable:  # three times quicker than `ctypes.data`
-        return ctypes.addressof(ctypes.c_char.from_buffer(values))
-    return values.ctypes.data
+    try:  # three times quicker than `ctypes.data`
+        return ctypes.addressof(_byte_of(values))
+    except (TypeError, ValueError):  # read-only, or empty
+        return values.ctypes.data
 
 
 _LOADED: OrderedDict[str, Code] = OrderedDict()

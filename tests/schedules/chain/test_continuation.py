@@ -96,3 +96,20 @@ def test_a_forecast_answers_for_lags_and_for_steps_of_the_past_and_can_be_pickle
             found.joint(*refs).cov, whole.joint(*refs).part("time", tail).cov, atol=1e-9
         )
     assert_allclose(pickle.loads(pickle.dumps(found))["x"].mean, whole["x"].part("time", tail).mean)
+
+
+@pytest.mark.parametrize("draw", [driven, regimes])
+def test_futures_are_drawn_without_the_past_and_have_the_moments_of_the_longer_series(draw):
+    g, n = graph(draw), 20_000
+    y = xr.DataArray(np.random.default_rng(0).normal(size=(2, 8)), dims=("run", "time"))
+    y[:, 6:] = np.nan
+    data = {"y": y} | ({"u": np.arange(8.0)} if "u" in g else {})
+    past = {name: x[..., :6] for name, x in data.items()}
+    found = fg.infer(g, past).forecast(2, {"u": [6.0, 7.0]} if "u" in g else None)
+    draws = found.sample(n, seed=0)["y"]
+    assert "_whole" not in vars(found) and draws.time.values.tolist() == [6, 7]
+    whole = fg.infer(g, data, schedules.Filter("all"), compiled=False).joint(g["y"].prev, g["y"])
+    for run in range(2):
+        mean, cov, own = whole.mean[run, -1].values, whole.cov[run, -1].values, draws[:, run, :, 0]
+        assert_allclose(own.mean("sample"), mean, atol=4 * np.sqrt(cov.max() / n))
+        assert_allclose(np.cov(own.T), cov, atol=8 * cov.max() / np.sqrt(n))

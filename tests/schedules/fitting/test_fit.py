@@ -357,7 +357,8 @@ def test_a_junction_tree_gives_the_chains_statistics():
     y = xr.DataArray([[1.0, np.nan, 0.3], [0.0, 2.0, 1.0]], dims=("run", "time"))
     problem = Problem.read(g, {"y": y, "w": [0.5, 1.0, 2.0], "u": [1.0, -1.0, 0.0]})
     chain, tree = (
-        statistics(problem, x, False) for x in (schedules.Exact(), schedules.JunctionTree())
+        statistics(problem.replaced(compiled=False), x)
+        for x in (schedules.Exact(), schedules.JunctionTree())
     )
     for ours, theirs in zip(leaves(tree.sums), leaves(chain.sums), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-10)

@@ -131,6 +131,8 @@ def test_errors_are_saved_and_pickled_and_a_fit_without_them_says_so(tmp_path):
     for copy in (fg.load(tmp_path / "fit.nc"), pickle.loads(pickle.dumps(fit))):
         pd.testing.assert_frame_equal(copy.summary(), fit.summary())
         assert (copy.bic, copy.stderr["m"][0]) == (fit.bic, 0)
+    fg.save(fit.stderr, tmp_path / "errors.nc")
+    np.testing.assert_array_equal(fg.load(tmp_path / "errors.nc")["m"], fit.stderr["m"])
     old = fg.Fit.from_saved({k: x for k, x in fit.to_saved().items() if k != "uncertainty"})
     with pytest.raises(fg.FactorGraphError, match="saved without"):
         old.summary()

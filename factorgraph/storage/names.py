@@ -111,6 +111,7 @@ STORED = {
     "PointBased": "schedules.planning.hidden_state.planners:PointBased",
     "Iterated": "schedules.planning.ilqr.iterated:Iterated",
     "PathIntegral": "schedules.control.paths:PathIntegral",
+    "Paths": "schedules.control.paths:Paths",
     "Leg": "schedules.planning.policy:Leg",
     "Policy": "schedules.planning.policy:Policy",
     "Decision": "schedules.planning.bellman.rules:Decision",

@@ -129,7 +129,7 @@ def test_a_gate_and_a_cost_that_is_not_quadratic_match_quadrature(inference):
     assert paths.action == pytest.approx([np.average(grid, weights=weights)], abs=0.03)
 
 
-def test_discrete_actions_and_a_controller_and_the_stepper_take_the_schedule():
+def test_discrete_actions_and_a_controller_and_the_stepper_take_the_schedule(tmp_path):
     g = fg.Graph()
     x, a = g.real("x", 1, "time"), g.discrete("a", ["down", "up"], "time")
     g.add(Normal(x, x.prev + fg.select([-1.0, 1.0], a.prev), cov=0.1), Cost(x))
@@ -137,6 +137,8 @@ def test_discrete_actions_and_a_controller_and_the_stepper_take_the_schedule():
     assert [pilot.act(reading) for reading in (2.0, 1.0, -0.5)] == ["down", "down", "up"]
     run = fg.start_plan(g, a, 3, -2.0, PathIntegral())
     assert all(step.message is not None for step in run) and run.finish().action == "up"
+    fg.save(run.finish(), tmp_path / "paths.nc")
+    assert fg.load(tmp_path / "paths.nc").action == "up"
 
 
 def test_inputs_without_a_cost_of_their_own_are_refused():

@@ -78,37 +78,49 @@ def _joint(
     probs = np.zeros(shape)
     blocks = [layout.cells_at(column) for column in asked[:, ~discrete].T]
     cells = np.concatenate([np.zeros((len(asked), 0), int), *blocks], 1)
+    hidden = ~plan.pattern.known_cells[cells]
     mean = np.zeros((*shape, cells.shape[1]))
     cov, free = np.zeros((2, *mean.shape, cells.shape[1]))
     mean[...] = np.expand_dims(evidence.readings[:, cells], tuple(range(2, len(shape))))
 
-    def record(row: int, weights: np.ndarray, moments: Moments | None) -> None:
-        modes, named = questions[row][1], asked[row, discrete].tolist()
-        indices: Any = np.indices(weights.shape, sparse=True)
+    def record(some: list[int], weights: np.ndarray, moments: Moments | None, held: Any) -> None:
+        """Fill in rows with the same hidden modes, from the moments of the cells `held`."""
+        modes, named = questions[some[0]][1], asked[some[0], discrete].tolist()
+        indices: Any = np.indices((*weights.shape, 1), sparse=True)
         members, *grid = indices
-        at = [grid[modes.index(s)] if s in modes else evidence.states[members, s] for s in named]
-        probs[(members, row, *at)] = weights
-        if moments is not None:
-            grid = list(np.indices(shape[2:], sparse=True))
-            hidden = np.flatnonzero(~plan.pattern.known_cells[cells[row]])
-            for into, part, rank in zip((mean, cov, free), moments, (1, 2, 2), strict=True):
-                if part is not None:
-                    lead = np.arange(len(part)).reshape(-1, *[1] * len(named))
-                    by_state = part[(lead, *(grid[named.index(mode)] for mode in modes))]
-                    place: Any = (..., *np.ix_(*[hidden] * rank))
-                    into[:, row][place] = by_state
+        at = [
+            grid[modes.index(site)] if site in modes else evidence.states[members, column]
+            for site, column in zip(named, asked[some][:, discrete].T, strict=True)
+        ]
+        probs[(members, some, *at)] = weights[..., None]
+        if moments is None:
+            return
+        grid = list(np.indices(shape[2:], sparse=True))
+        columns = np.searchsorted(held, cells[some]).clip(max=len(held) - 1)
+        own = np.expand_dims(hidden[some], tuple(range(1, 1 + len(named))))
+        vector = (columns,), own
+        matrix = (columns[..., None], columns[:, None]), own[..., None] & own[..., None, :]
+        for into, part, (place, unknown) in zip(
+            (mean, cov, free), moments, (vector, matrix, matrix), strict=True
+        ):
+            if part is not None:
+                lead = np.arange(len(part)).reshape(-1, *[1] * len(named))
+                by_state = part[(lead, *(grid[named.index(mode)] for mode in modes))]
+                found = np.moveaxis(by_state[(..., *place)], 1 + len(named), 1)
+                into[:, some] = np.where(unknown, found, into[:, some])
 
-    waiting: dict[GaussianClique, list[int]] = {}
-    for row, (reals, modes) in enumerate(questions):
-        if reals and plan.forest:
-            waiting.setdefault(plan.forest.home(reals), []).append(row)
-        else:
-            record(row, plan.answer(answers, plan.question_leaves.get(modes)), None)
+    waiting: dict[GaussianClique | None, dict[Scope, list[int]]] = {}
+    for row, key in enumerate(np.where(plan.pattern.known[asked], -1, asked)[:, discrete].tolist()):
+        home = plan.forest.home(reals) if (reals := questions[row][0]) and plan.forest else None
+        waiting.setdefault(home, {}).setdefault(tuple(key), []).append(row)
+    for some in waiting.pop(None, {}).values():
+        leaf = plan.question_leaves.get(questions[some[0]][1])
+        record(some, plan.answer(answers, leaf), None, None)
     for clique, weights, moments in beliefs if waiting else ():
-        for row in waiting.get(clique, ()):
-            hidden = cells[row][~plan.pattern.known_cells[cells[row]]]
-            link = clique.link(hidden, questions[row][1])
-            record(row, *rows.narrowed(link, weights, moments))
+        for some in waiting.get(clique, {}).values():
+            held = np.unique(cells[some][hidden[some]])
+            link = clique.link(held, questions[some[0]][1])
+            record(some, *rows.narrowed(link, weights, moments), held)
     if discrete.all():
         return FlatBeliefs(probs)
     origin = evidence.origin(layout, plan.pattern)[:, cells]

@@ -43,7 +43,7 @@ class MeanBounds(NamedTuple):
     upper: Array
 
 
-class PackedTable(NamedTuple):
+class SparseMoves(NamedTuple):
     """The next `states` and their `probs` for each row, (width, rows), and the rows too `long`.
 
     A long row leads for certain to a state of its own, which is numbered after the real ones.
@@ -96,7 +96,7 @@ def backward_pass(plan: PlanBinding, table: Coefficient, axes: Axes) -> list[Ste
     cost, label = Edge("cost of deciding", view=view), "add the mean of the cost to go"
     if packed := None if table.parameters else pack(rows(table.values.array)):
         edges = [_constant(plan, *part) for part in packed._asdict().items()]
-        value = Derived(packed_step, PackedTable(*edges), now, later)
+        value = Derived(packed_step, SparseMoves(*edges), now, later)
         work.sends.append(wire(label, quadratic, [value], cost))
         return plan.minimised(work, cost)
 
@@ -112,7 +112,7 @@ def backward_pass(plan: PlanBinding, table: Coefficient, axes: Axes) -> list[Ste
     return [begin, *plan.minimised(work, cost)]
 
 
-def pack(table: np.ndarray) -> PackedTable | None:
+def pack(table: np.ndarray) -> SparseMoves | None:
     """Return a table (states, actions, states) without its zeros; None if they are too few."""
     occupied, n = (table != 0).reshape(-1, len(table)), len(table)
     counts = np.count_nonzero(occupied, -1)
@@ -128,10 +128,10 @@ def pack(table: np.ndarray) -> PackedTable | None:
     states, probs = np.zeros((width, len(counts)), int), np.zeros((width, len(counts)))
     states[place, row], probs[place, row] = state, table[*np.divmod(row, table.shape[1]), state]
     states[0, long], probs[0, long] = n + np.arange(len(long)), 1.0
-    return PackedTable(states, probs, table[np.divmod(long, table.shape[1])])
+    return SparseMoves(states, probs, table[np.divmod(long, table.shape[1])])
 
 
-def packed_step(table: PackedTable, now: Array, later: Array) -> Array:
+def packed_step(table: SparseMoves, now: Array, later: Array) -> Array:
     """Return the cost of deciding: the cost `now`, plus each row's mean of the `later` one."""
     later = np.concatenate([later, np.vecdot(table.long, later)])
     return now + (table.probs * later[table.states]).sum(0)

@@ -121,7 +121,9 @@ class StudentT(Independent):
         """The residuals, how far the log density at each mean is below its peak, and the scale."""
         x, noise, _, seen = self._terms_by_output(members, ports)
         zero = np.zeros(x.size)
-        return Misfits(x, zero - noise.log(x.mean), np.where(seen, noise.scale + zero, 0.0))
+        # On its way a state is, on average, a quarter of the distance from the nearer readings.
+        costs, passing = (zero - noise.log(x.mean * share) for share in (1.0, 0.25))
+        return Misfits(x, costs, np.where(seen, noise.scale + zero, 0.0), passing)
 
     def draw(self, noise: Array, mean: Array, scale: Array, dof: Array) -> Array:
         """Bailey's polar method. The noise's first digits give the radius, the rest the angle."""

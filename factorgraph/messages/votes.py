@@ -4,6 +4,10 @@ A belief that rests on n readings with heavy tails has heavy tails itself: calli
 costs n times what rejecting one more does. A Gaussian forgets that, so the filter counts. Once the
 rejected readings have caught up, and if the prior allows what they say, the belief is widened to
 hold both accounts, and the next readings decide.
+
+The state may also have drifted there. A Gaussian belief weighs that against one reading, but a
+whole run of like readings speaks for it. Crossing a distance d, with a variance q added at each
+step and c nats lost on each reading meanwhile, costs ``d sqrt(2 c / q)`` at the best speed.
 """
 
 from collections.abc import Sequence
@@ -26,19 +30,28 @@ class Votes(NamedTuple):
     """For each output: by how many readings the belief `leads`, less the one that it began with.
 
     `rejected` is the last residual that was rejected, and `widest` the widest prior of any reading.
+    `run` is the nats lost on a run of like rejected readings, `drift` the least that one of its
+    steps added to the output's variance, and `variance` what that now is.
     """
 
     leads: Array
     rejected: Array
     widest: Array
+    run: Array
+    drift: Array
+    variance: Array
 
 
 class Misfits(NamedTuple):
-    """Residuals, the nats that each `costs`, and their noise's `width`: zero without a reading."""
+    """Residuals, the nats that each `costs`, and their noise's `width`: zero without a reading.
+
+    `passing` is a reading's typical cost while the state crosses to where the residual is zero.
+    """
 
     residual: Gaussian
     costs: Array
     width: Array
+    passing: Array
 
 
 def counted(
@@ -54,8 +67,8 @@ def counted(
     `jumps` are any noises of the state that have heavy tails too.
     """
     whole, p = stack([*(x.residual for x in misfits), *jumps, *kept]), sum(x.size for x in priors)
-    costs, width = (linalg.join([x[i] for x in misfits], -1) for i in (1, 2))
-    leads, last, widest = old or Votes(*np.zeros((3, p)))
+    costs, width, passing = (linalg.join([x[i] for x in misfits], -1) for i in (1, 2, 3))
+    leads, last, widest, run, drift, before = old or Votes(*np.zeros((len(Votes._fields), p)))
     roots, _, flat = whole.rows()
     roots = np.where(flat[..., None], 0.0, roots)
     spread = (roots * roots).sum(-2) + 1e-200
@@ -80,7 +93,15 @@ def counted(
         leads, widest = np.where(free, np.minimum(leads, 1.0), leads), np.where(free, FLAT, widest)
         last = np.where(free & (most(accepted) > 0.5), 0.0, last)
     leads = np.maximum(leads - against * np.where(last == 0, 0.0, 1 - unlike), -1.0)
-    odds = rejected * np.exp(np.minimum(-leads * costs - mean * mean / (2 * widest + 1e-200), 0.0))
+    goes_on = ~(most(1.0 * seen) > 0) | ((against > 0.5) & (unlike < 0.5))
+    run, growth = np.where(goes_on, run, 0.0), np.maximum(most(variance) - before, 1e-200)
+    drift = np.where(run != 0, np.minimum(drift, growth), growth)
+    toll = np.sqrt(2 * passing / drift)  # nats for each unit crossed, since the run began
+    moved = np.where((run != 0) & (against > 0.5), most(toll) * (abs(last) - abs(miss)), 0.0)
+    run = run + most(rejected * costs) - moved
+    outvoted = -leads * costs - mean * mean / (2 * widest + 1e-200)
+    drifted = run - abs(mean) * toll
+    odds = rejected * np.exp(np.minimum(np.maximum(outvoted, drifted), 0.0))
     chosen = 1.0 * (np.arange(p) == np.argmax(odds, -1)[..., None])
     odds, distance = (np.vecdot(chosen, x) for x in (odds, mean / np.sqrt(variance)))
     share, along = odds / (1 + odds), np.matvec(own, chosen)
@@ -91,7 +112,7 @@ def counted(
     root = np.where(touched, wider, 1.0)[..., None] * np.eye(flat.shape[-1])
     belief = Root(-(share * distance)[..., None] * along, root, flat if whole.flat else None)
     leads = leads * (1 - most(2 * share[..., None] * related[..., :p]))
-    votes = Votes(leads, np.where(against > 0.5, miss, last), widest)
+    votes = Votes(leads, np.where(against > 0.5, miss, last), widest, run, drift, most(variance))
     return whole, Reweighted(np.log1p(odds), belief, 0), votes
 
 

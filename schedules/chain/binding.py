@@ -110,7 +110,8 @@ class ChainBinding(Binding):
             from factorgraph.messages.votes import Votes
 
             n = sum(len(x) * x[0].factor.ports[x[0].factor.child or ""].size for x in voters)
-            self.context.voters, self.context.store.votes = voters, Votes(*[Spec((n,))] * 3)
+            self.context.voters = voters
+            self.context.store.votes = Votes(*[Spec((n,))] * len(Votes._fields))
 
     def forward(self, phase: Slice, answering: bool = False) -> ForwardWork:
         """Return a slice's forward pass, which counts the flat directions that it leaves.

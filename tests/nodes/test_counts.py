@@ -382,6 +382,21 @@ def test_heavy_tails_on_both_sides_tell_a_jump_from_an_outlier():
     assert abs(filtered[3]) < 0.5 and abs(filtered[9] - 9) < 0.5
 
 
+def test_a_filter_follows_a_lasting_jump_when_the_exact_filter_does():
+    g = fg.Graph()
+    x, y = g.real("x", over="time"), g.real("y", over="time")
+    g.add(Normal(x.first, 0.0, 1.0), Normal(x, x.prev, 0.01), StudentT(y, x, 0.3, 4))
+    xs = np.arange(-2, 10, 0.05)
+    data = 0.3 * np.random.default_rng(0).normal(size=52) + 8 * (np.arange(52) >= 26)
+    kernel, belief, exact = stats.norm(0, 0.1).pdf(xs - xs[:, None]), stats.norm.pdf(xs), []
+    for reading in data:
+        belief = belief * stats.t.pdf(reading, 4, xs, 0.3)
+        exact.append(belief @ xs / belief.sum())
+        belief = belief @ kernel / belief.sum()
+    found = fg.infer(g, {"y": data}, schedules.Filter(), compiled=False)["x"].values[:, 0]
+    assert exact[-1] > 7 and abs(np.argmax(found > 4) - np.argmax(np.array(exact) > 4)) <= 1
+
+
 def test_sound_sensors_outvote_one_that_is_stuck():
     y = np.zeros((8, 3))
     y[0, 0], y[2:, 1] = -1e4, 50.0

@@ -38,6 +38,17 @@ def arma_system(rng, n, p):
     return A, np.diag(np.eye(n)[0]), C, np.zeros((p, p))
 
 
+def independent_sensors(rng, n, p):
+    A, Q, C, _ = random_system(rng, n, p)
+    return A, Q, C, np.diag(rng.uniform(0.5, 1.5, p))
+
+
+def banded_system(rng, n, p):
+    """Heat in a rod, read at a few places."""
+    A = 0.6 * np.eye(n) + 0.19 * (np.eye(n, k=1) + np.eye(n, k=-1))
+    return A, np.diag(rng.uniform(0.5, 1.5, n)), np.eye(n)[:: n // p], np.eye(p)
+
+
 def linear_graph(A, Q, C, R):
     g = fg.Graph()
     x, y = g.real("x", len(A), over="time"), g.real("y", len(C), over="time")
@@ -72,6 +83,7 @@ def kalman(n, p, length, missing, make=random_system):
     peer.bind(y.copy())
     peer.initialize_known(np.zeros(n), np.eye(n))
     peer.smoother_output = ks.SMOOTHER_STATE | ks.SMOOTHER_STATE_COV
+    peer.filter_univariate = make is independent_sensors  # its quickest way with those
 
     def theirs():
         found = peer.smooth()
@@ -180,6 +192,37 @@ def hidden_markov(states, length, best):
         (lambda: fg.most_probable(g, data)["s"]) if best else (lambda: fg.infer(g, data)["s"].probs)
     )
     return Contest(ours, peers, lambda a, b: assert_allclose(a, b, atol=1e-6))
+
+
+def left_to_right(states, length, job):
+    """Each state leads to itself or one of the next two. The job is named as in hmmlearn."""
+    from hmmlearn.hmm import GaussianHMM
+
+    rng, eye = np.random.default_rng(5), np.eye(states)
+    P = 0.8 * eye + 0.15 * np.eye(states, k=1) + 0.05 * np.eye(states, k=2)
+    P, means = P / P.sum(1, keepdims=True), 2 * rng.normal(size=(states, 1))
+    g = fg.Graph()
+    s, y = g.discrete("s", states, over="time"), g.real("y", 1, over="time")
+    g.add(
+        Categorical(s.first, eye[0]),
+        Categorical(s, fg.select(fg.Parameter("P", P), s.prev)),
+        Normal(y, fg.select(means, s), 1.0),
+    )
+    data = {"y": fg.sample(g, sizes={"time": length}, seed=rng)["y"].values}
+
+    def theirs():
+        peer = GaussianHMM(states, n_iter=1, params="t", init_params="", implementation="scaling")
+        peer.startprob_, peer.transmat_, peer.means_ = eye[0], P, means
+        peer.covars_ = np.ones((states, 1))
+        found = getattr(peer, job)(data["y"])
+        return found.transmat_ if job == "fit" else found
+
+    ours = {
+        "predict_proba": lambda: fg.infer(g, data)["s"].probs,
+        "predict": lambda: fg.most_probable(g, data)["s"],
+        "fit": lambda: fg.fit(g, data, iterations=1, tol=0)["P"],
+    }
+    return Contest(ours[job], {"hmmlearn": theirs}, lambda a, b: assert_allclose(a, b, atol=1e-6))
 
 
 def switching_problem():
@@ -310,6 +353,19 @@ ROWS = [
         for n in (3, 10)
         for gaps, share in GAPS.items()
     ),
+    *(
+        Row(
+            f"Kalman smoother ({n}, {p}), T={length:,}, 10% missing{kind}",
+            2,
+            functools.partial(kalman, n, p, length, 0.1, make),
+        )
+        for n, p, length, kind, make in (
+            (2, 100, 5000, ", independent noise", independent_sensors),
+            (2, 100, 2000, "", random_system),
+            (100, 10, 1000, "", random_system),
+            (200, 10, 300, ", banded dynamics", banded_system),
+        )
+    ),
     Row("Season of 52, weekly CO2, flat start", 4, functools.partial(weekly_season, None)),
     Row("Season of 52, weekly CO2, with a prior", 4, functools.partial(weekly_season, 100.0)),
     *(
@@ -328,6 +384,18 @@ ROWS = [
         )
         for job, best in (("HMM smoothing", False), ("Viterbi", True))
         for states, length in ((4, 10**6), (32, 10**5))
+    ),
+    *(
+        Row(
+            f"Left-to-right {name}, 500 states, T=3,000",
+            2,
+            functools.partial(left_to_right, 500, 3000, job),
+        )
+        for name, job in (
+            ("HMM smoothing", "predict_proba"),
+            ("Viterbi", "predict"),
+            ("Baum-Welch iteration", "fit"),
+        )
     ),
     Row("Switching filter, 3 modes, (4, 2), T=2,000", 15, switching_filter),
     Row("Switching smoother, the same", round(1 / 6, 2), switching_smoother),

@@ -341,3 +341,17 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(fg.FactorGraphError, match=message):
         MISTAKES[message]()
+
+
+def test_standard_errors_see_a_function_as_it_was_when_fitted():
+    gain = [1.0]
+
+    def fitted():
+        g = fg.Graph()
+        mean = computed(lambda m: gain[0] * m, fg.Parameter("m", 0.0))
+        g.add(Normal(g.real("y", 1, "case"), mean, cov=1.0))
+        return fg.fit(g, {"y": [1.0, 2.0, 3.0, 4.0]}, compiled=False)
+
+    fit = fitted()
+    gain[0] = 2.0
+    np.testing.assert_allclose(fit.stderr["m"], 0.5, rtol=1e-4)

@@ -53,7 +53,7 @@ def apply(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         items = [apply(function, *group) for group in zip(tree, *others, strict=True)]
     else:
         items = [function(x) if type(x) is np.ndarray else apply(function, x) for x in tree]
-    return tree._make(items) if form == "named" else type(tree)(items)
+    return tuple.__new__(type(tree), items) if form == "named" else type(tree)(items)
 
 
 _FORMS: dict[type, str] = {type(None): "none"}

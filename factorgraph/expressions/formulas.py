@@ -194,8 +194,11 @@ class ParameterTape(Tape):
     def of(cls, template: Any) -> "ParameterTape":
         """Return the tape of all a template's parameters, and of each coefficient made of them."""
         factors = template.all_factors
-        code = {id(f): factor.called(f) for factor in factors for f in factor.functions}
-        tape = cls(template.parameters.values(), lambda f: code.get(id(f), f))
+        owners = {id(f): factor for factor in factors for f in factor.functions}
+        tape = cls(
+            template.parameters.values(),
+            lambda f: owners[id(f)].called(f) if id(f) in owners else f,
+        )
         for which in (x for factor in factors for x in factor.coefficients if x.parameters):
             parts = [tape.writer.part(part, which.values.dims) for part in which.parts]
             if len(parts) == 1 and parts[0].bare and not which.has_choices:

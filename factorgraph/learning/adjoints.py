@@ -55,18 +55,14 @@ def shifted(vector: Gaussian, slopes: Mapping[Hashable, Array]) -> Gaussian:
 
 def slopes_of(vector: Gaussian) -> dict[Hashable, Array]:
     """Return a vector's derivative by each shift that moves it."""
-    return {
-        source: root for source, root in vector.roots.items() if isinstance(source, Displacement)
-    }
+    return {key: root for key, root in vector.roots.items() if isinstance(key, Displacement)}
 
 
 def unshifted(vector: Gaussian) -> Gaussian:
     """Return a vector without its shifts."""
 
     def random(roots: Mapping[Hashable, Array]) -> dict[Hashable, Array]:
-        return {
-            source: root for source, root in roots.items() if not isinstance(source, Displacement)
-        }
+        return {key: root for key, root in roots.items() if not isinstance(key, Displacement)}
 
     extent = vector.extent._replace(roots=random(vector.extent.roots))
     return Gaussian(vector.mean, random(vector.roots), extent, vector.flat)

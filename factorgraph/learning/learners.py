@@ -249,9 +249,7 @@ class Additive(Differentiated):
         (noise, scores), cov = total, self._cov
         if scores and isinstance(noise, Disturbances):
             # A change in the function adds up over steps, which each step's score does not show.
-            n = np.sqrt(cells.count).reshape(
-                cells.count.shape + (1,) * (scores.products.ndim - cells.count.ndim)
-            )
+            n = np.sqrt(cells.count)[(..., *[None] * (scores.products.ndim - cells.count.ndim))]
             scores = Scores(scores.gradient, scores.products * np.maximum(n, 1.0))
         found = [] if scores is None else super().surrogates(scores, cells)
         whole = isinstance(cov, Coefficient)

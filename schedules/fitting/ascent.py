@@ -75,25 +75,25 @@ class Secants:
         return step + (self._bends[:k] * shares - falls.dot(step)).dot(inverse).dot(moves)
 
 
-class _Watch:
-    """Follows an approximate climb, whose gradient need not vanish at the top, or anywhere.
+class _StallDetector:
+    """Detects a stall in an approximate climb, whose gradient need not vanish anywhere.
 
-    `calmest` is the point near the highest evidence that promised the `least` gain.
+    `flattest` is the point, near the highest evidence, at which the `least` gain was predicted.
     """
 
     def __init__(self, first: Point) -> None:
         self._first = self._top = first.objective
-        self.calmest, self.least, self._idle = first, math.inf, 0
+        self.flattest, self.least, self._idle = first, math.inf, 0
 
-    def stalled(self, point: Point, promise: float, best: Point) -> bool:
+    def stalled(self, point: Point, predicted: float, best: Point) -> bool:
         """Note a step from a point, and tell whether the climb has ceased to make progress."""
         self._idle += 1
         if best.objective > self._top + SETTLED:
             self._top, self.least, self._idle = best.objective, math.inf, 0
         near = best.objective - point.objective < 3 + (best.objective - self._first) / 100
-        if near and promise < self.least:
-            self._idle *= promise > 0.8 * self.least
-            self.calmest, self.least = point, promise
+        if near and predicted < self.least:
+            self._idle *= predicted > 0.8 * self.least
+            self.flattest, self.least = point, predicted
         return self._idle >= (PATIENCE // 2 if self.least < SETTLED else PATIENCE)
 
 
@@ -117,7 +117,7 @@ class Ascent:
         """Climb for at most so many iterations, reporting the log evidence after each."""
         if self._point.statistics.noisy and not self._point.bends.any():
             return self._stochastic(iterations, report)
-        best, watch = self._point, _Watch(self._point)
+        best, watch = self._point, _StallDetector(self._point)
         history, calm, flat, gain = list[float](), 0, 0, math.inf
         for done in range(iterations):
             point, exact = self._point, self._point.statistics.exact
@@ -127,9 +127,9 @@ class Ascent:
             if done and (plain or self._stale()):
                 self._renew(textbook)
             direction = self._secants.direction(point.gradient, self._guess)
-            promise = point.gradient.dot(direction)
-            calm = calm + 1 if promise < self._tol and self._calm() else 0
-            if calm == 2 or (calm and promise < 1e-3 * self._tol):
+            predicted = point.gradient.dot(direction)
+            calm = calm + 1 if predicted < self._tol and self._calm() else 0
+            if calm == 2 or (calm and predicted < 1e-3 * self._tol):
                 return self._outcome(point, True, history)
             history.append(point.log_evidence)
             self._refused = False
@@ -140,17 +140,17 @@ class Ascent:
             flat = flat + 1 if found and abs(found.objective - point.objective) < self._noise else 0
             if found is None or (flat > 2 * PATIENCE and self._tol):
                 enough = max(NEGLIGIBLE, 1e3 * self._noise) if exact else SETTLED
-                # At a kink the gradient promises much, but no step along it gains.
+                # At a kink the gradient predicts a large gain, but no step along it gains.
                 kinked = exact and not self._refused and self._likelihood.may_kink
-                hidden = promise < enough or kinked
+                hidden = predicted < enough or kinked
                 return self._outcome(point if hidden else best, hidden, history[:-1])
             gain = found.objective - point.objective
             self._advance(found)
             report(found.log_evidence)
             best = found if exact or found.objective > best.objective else best
-            if not exact and self._tol > 0 and watch.stalled(point, promise, best):
+            if not exact and self._tol > 0 and watch.stalled(point, predicted, best):
                 settled = watch.least < SETTLED
-                return self._outcome(watch.calmest if settled else best, settled, history)
+                return self._outcome(watch.flattest if settled else best, settled, history)
         return self._outcome(best, False, history)
 
     def _stochastic(self, iterations: int, report: Callable[[float], None]) -> Outcome:
@@ -163,9 +163,8 @@ class Ascent:
         for _ in range(iterations):
             point, found = self._point, None
             self._renew()
-            change = (
-                likelihood.chart.position(self._metric.proposal, point.position) - point.position
-            )
+            target = likelihood.chart.position(self._metric.proposal, point.position)
+            change = target - point.position
             if self._tol and (turns >= TURNS or point.gradient @ change < 1e-3 * NEGLIGIBLE):
                 return self._outcome(point, True, history)
             for share in stride * 0.3 ** np.arange(8):
@@ -213,9 +212,9 @@ class Ascent:
         return self._metric(gradient) * self._damping
 
     def _calm(self) -> bool:
-        """Tell whether the plain step promises nothing either.
+        """Tell whether the plain step is predicted to gain nothing either.
 
-        A variance that rises from near zero promises nothing as yet, but will.
+        A variance that rises from near zero gains little as yet, but will gain more.
         """
         point, roots = self._point, self._likelihood.roots
         step = self._guess(point.gradient)
@@ -258,8 +257,10 @@ class Ascent:
                     position = position + 0.05 * edge * (point.position - position)
             if (inside := likelihood.vector.mirrored(position)) is not position:
                 position, theta = inside, None
-            promise = point.gradient.dot(position - point.position)
-            if not promise > -self._noise:  # a bound has cut off the part of the change that gains
+            predicted = point.gradient.dot(position - point.position)
+            if (
+                not predicted > -self._noise
+            ):  # a bound has cut off the part of the change that gains
                 share, theta = share / 4, None
                 continue
             found, theta = likelihood.at(position, theta), None
@@ -269,23 +270,27 @@ class Ascent:
                 trapped = edge & ~found.held & (found.gradient == 0) if found else edge
                 if short := bool(trapped.any()):
                     continue
-            gain = -math.inf if found is None else self._gain(found, promise)
-            if gain >= min(1e-4 * promise, 1.0) - self._noise:
+            gain = -math.inf if found is None else self._gain(found, predicted)
+            if gain >= min(1e-4 * predicted, 1.0) - self._noise:
                 return found
             self._refused, self._stride = self._refused or found is None, 1.0
-            if promise < self._noise:
+            if predicted < self._noise:
                 break
-            top = promise / (2 * (promise - gain)) if gain < 0 else 0.5  # of a parabola
+            top = predicted / (2 * (predicted - gain)) if gain < 0 else 0.5  # of a parabola
             share *= max(top, 0.1) if found else 0.3
         return None
 
-    def _gain(self, found: Point, promise: float) -> float:
+    def _gain(self, found: Point, predicted: float) -> float:
         """Return the rise in the objective; for approximate beliefs, what its gradient implies."""
         point = self._point
         gain = found.objective - point.objective
-        if point.statistics.exact or point.statistics.noisy or abs(gain) > min(1 + promise / 10, 5):
+        if (
+            point.statistics.exact
+            or point.statistics.noisy
+            or abs(gain) > min(1 + predicted / 10, 5)
+        ):
             return gain
-        return (promise + found.gradient @ (found.position - point.position)) / 2
+        return (predicted + found.gradient @ (found.position - point.position)) / 2
 
     def _advance(self, found: Point) -> None:
         point, self._point = self._point, found

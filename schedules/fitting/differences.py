@@ -47,10 +47,8 @@ class Differences:
 
     def _along(self, x: np.ndarray, value: float, i: int) -> tuple[float, float]:
         wanted, slack = max(self._probing.bend, 1e-11 * abs(value)), self._probing.slack
-        h, unit = (
-            self._probes.pop(i, self._probing.first * (abs(x[i]) or 1.0)),
-            np.arange(len(x)) == i,
-        )
+        h = self._probes.pop(i, self._probing.first * (abs(x[i]) or 1.0))
+        unit = np.arange(len(x)) == i
         found, most = (0.0, 0.0), np.inf
         if self._roots is not None and self._roots[i] and x[i]:
             most = abs(x[i]) / 3

@@ -2,14 +2,10 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from factorgraph.errors import GraphError, warn_unconverged
 from factorgraph.graph import Graph
@@ -18,15 +14,10 @@ from factorgraph.schedules.base import Schedule
 from factorgraph.schedules.fitting.ascent import Ascent, Outcome
 from factorgraph.schedules.fitting.chunked import source_of
 from factorgraph.schedules.fitting.likelihood import Constraints, Likelihood, Point
-from factorgraph.schedules.fitting.restarts import collapsed, degenerate, floored, perturbed
+from factorgraph.schedules.fitting.restarts import best_start, floored
 from factorgraph.schedules.fitting.result import Fit
-from factorgraph.schedules.fitting.sources import Source
 from factorgraph.schedules.fitting.uncertainty import Uncertainty
 
-#: With no restarts asked for, a degenerate result gets some until so many have not collapsed.
-RESCUES, MOST_RESCUES = 6, 16
-#: A restart must gain this many nats to displace an earlier result.
-MARGIN = 1e-4
 #: By default the progress bar appears after this long, and only on a terminal.
 QUIET_SECONDS = 1.0
 
@@ -101,112 +92,65 @@ def fit(
     -------
     Fit
     """
-    search = Search(restarts, seed, iterations, tol, accelerate, progress)
+    require_count(restarts or 0, "restarts", 0)
+    require_count(iterations, "iterations", 0)
+    if tol != math.inf:
+        require_size(tol, "tol")
+    if not (type(seed) is int and seed >= 0):  # making a generator only to check it takes a while
+        generator(seed)
     if free is not None:
         from factorgraph.learning.freeing import freed
 
         graph = freed(graph, free)
     source = source_of(graph, data, schedule, sizes, parameters, compiled)
-    return search.run(source, Constraints(fixed, diagonal, floor, ridge, pseudocounts))
-
-
-@dataclass(frozen=True)
-class Search:
-    """How hard to look for the maximum; see `fit`."""
-
-    restarts: int | None
-    seed: Any
-    iterations: int
-    tol: float
-    accelerate: bool
-    progress: bool | None
-
-    def __post_init__(self) -> None:
-        require_count(self.restarts or 0, "restarts", 0)
-        require_count(self.iterations, "iterations", 0)
-        if self.tol != math.inf:
-            require_size(self.tol, "tol")
-        if not (type(self.seed) is int and self.seed >= 0):  # making a generator takes a while
-            generator(self.seed)
-
-    def run(self, source: Source, constraints: Constraints) -> Fit:
-        """Return the best fit to some data."""
-        template = source.problem.template
-        if not template.parameters:
-            raise GraphError(
-                "The graph has nothing to fit. Write fg.Parameter(name, initial) in place of each "
-                "array to learn."
-            )
-        likelihood = Likelihood(source, constraints)
-        with contextlib.closing(_ProgressBar(self.progress)) as progress:
-            outcomes = self._outcomes(likelihood, progress)
-        best, vector = outcomes[0], likelihood.vector
-        reached = [
-            each.point.log_evidence if each.evaluated else likelihood.log_evidence(each.theta)
-            for each in (outcomes if len(outcomes) > 1 else ())
-        ]
-        if reached:
-            ranks = [
-                (
-                    not collapsed(likelihood, each),
-                    value - MARGIN * (i > 0) + likelihood.log_prior(each.theta),
-                )
-                for i, (each, value) in enumerate(zip(outcomes, reached, strict=True))
-            ]
-            best = outcomes[ranks.index(max(ranks))]
-        self._warn(best)
-        lazily = functools.partial(likelihood.log_evidence, best.theta)
-        statistics = best.point.statistics
-        return Fit(
-            template,
-            vector.values(best.theta),
-            best.point.log_evidence if best.evaluated else lazily,
-            converged=best.converged and statistics.converged,
-            exact=statistics.exact,
-            earlier=best.history,
-            starts=reached,
-            held=[vector.name(i) for i in np.flatnonzero(floored(likelihood, best)).tolist()],
-            uncertainty=Uncertainty(likelihood, best),
+    if not source.problem.template.parameters:
+        raise GraphError(
+            "The graph has nothing to fit. Write fg.Parameter(name, initial) in place of each "
+            "array to learn."
         )
+    likelihood = Likelihood(source, Constraints(fixed, diagonal, floor, ridge, pseudocounts))
+    with contextlib.closing(_ProgressBar(progress)) as bar:
 
-    def _warn(self, best: Outcome) -> None:
-        steps = len(best.history)
-        if not best.point.statistics.converged:
-            cure = "Give the schedule more iterations, or some damping."
-            warn_unconverged("The inference behind the fit's last step", cure)
-        elif not best.converged and self.iterations and self.tol:
-            if steps >= self.iterations:
-                cure = (
-                    f"Raise iterations= from {self.iterations}, or go on from fit.graph. With "
-                    "tol=0 it takes just that many steps, and does not warn."
-                )
-            elif best.point.statistics.exact:
-                cure = f"After {steps} steps it found none that gains. Try other starting values."
-            else:
-                cure = (
-                    f"It stalled after {steps} steps, since the approximate beliefs no longer lead "
-                    "uphill, and returns the best values that it met. Try a more accurate schedule."
-                )
-            warn_unconverged("The fit", cure)
-
-    def _outcomes(self, likelihood: Likelihood, progress: "_ProgressBar") -> list[Outcome]:
         def climb(start: Point) -> Outcome:
-            progress.start += 1
-            return Ascent(likelihood, start, self.tol, self.accelerate).run(
-                self.iterations, progress
-            )
+            bar.start += 1
+            return Ascent(likelihood, start, tol, accelerate).run(iterations, bar)
 
-        found, starts = [climb(likelihood.first)], perturbed(likelihood, self.seed)
-        if self.restarts is not None:
-            return found + [climb(x) for x in itertools.islice(starts, self.restarts) if x]
-        ended = found[0].converged or len(found[0].history) < self.iterations
-        if ended and (collapsed(likelihood, found[0]) or degenerate(likelihood, found[0])):
-            sound = 0
-            for start in filter(None, itertools.islice(starts, MOST_RESCUES)):
-                found.append(climb(start))
-                if (sound := sound + (not collapsed(likelihood, found[-1]))) == RESCUES:
-                    break
-        return found
+        best, reached = best_start(likelihood, climb, restarts, seed, iterations)
+    _warn(best, iterations, tol)
+    vector, statistics = likelihood.vector, best.point.statistics
+    lazily = functools.partial(likelihood.log_evidence, best.theta)
+    return Fit(
+        likelihood.template,
+        vector.values(best.theta),
+        best.point.log_evidence if best.evaluated else lazily,
+        converged=best.converged and statistics.converged,
+        exact=statistics.exact,
+        earlier=best.history,
+        starts=reached,
+        held=[vector.name(i) for i in floored(likelihood, best).nonzero()[0].tolist()],
+        uncertainty=Uncertainty(likelihood, best),
+    )
+
+
+def _warn(best: Outcome, iterations: int, tol: float) -> None:
+    steps = len(best.history)
+    if not best.point.statistics.converged:
+        cure = "Give the schedule more iterations, or some damping."
+        warn_unconverged("The inference behind the fit's last step", cure)
+    elif not best.converged and iterations and tol:
+        if steps >= iterations:
+            cure = (
+                f"Raise iterations= from {iterations}, or go on from fit.graph. With tol=0 it "
+                "takes just that many steps, and does not warn."
+            )
+        elif best.point.statistics.exact:
+            cure = f"After {steps} steps it found none that gains. Try other starting values."
+        else:
+            cure = (
+                f"It stalled after {steps} steps, since the approximate beliefs no longer lead "
+                "uphill, and returns the best values that it met. Try a more accurate schedule."
+            )
+        warn_unconverged("The fit", cure)
 
 
 class _ProgressBar:

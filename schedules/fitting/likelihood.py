@@ -87,7 +87,7 @@ class Likelihood:
         start = np.where(off, 0.0, vector.start)
         floor = vector.option(constraints.floor, "floor", np.nan)
         self.ridge = vector.option(constraints.ridge, "ridge")
-        w, numbers, statistics = self._expect(start)
+        _, numbers, statistics = first = self._expect(start)
         terms = self.gather(statistics, numbers)
         free = ~off & (vector.option(constraints.fixed, "fixed") == 0)
         self.chart = chart = Chart(vector, terms, start, free)
@@ -113,9 +113,8 @@ class Likelihood:
             least = np.nan_to_num(floor[linalg.diagonal(stack.at)])
             lifted[stack.at] = raised(start[stack.at], stack, least)
         if constraints.floor and (lifted != start).any():
-            w, numbers, statistics = self._expect(lifted)
-            terms = self.gather(statistics, numbers)
-        self.first = self._point(chart.position(lifted), lifted, w, numbers, statistics, terms)
+            first = self._expect(lifted)
+        self.first = self._point(chart.position(lifted), lifted, *first)
 
     @property
     def may_kink(self) -> bool:
@@ -169,9 +168,7 @@ class Likelihood:
         """Return the point at a position, whose vector may be known; None if it is ruled out."""
         try:
             theta = self.vector.clipped(self.chart.theta(position) if theta is None else theta)
-            w, numbers, statistics = self._expect(theta)
-            terms = self.gather(statistics, numbers)
-            return self._point(position, theta, w, numbers, statistics, terms)
+            return self._point(position, theta, *self._expect(theta))
         except REFUSALS:
             return None
 
@@ -210,16 +207,15 @@ class Likelihood:
         w: np.ndarray,
         numbers: Numbers,
         statistics: Statistics,
-        terms: PooledTerms,
     ) -> Point:
+        terms = self.gather(statistics, numbers)
         log_evidence, by_entry, expected = statistics.log_evidence, terms.gradient(w), None
         if self.normaliser is not None:
             alone = self.normaliser(numbers)
-            others = self.gather(_beside(alone, statistics), numbers)
-            log_evidence, by_entry = (
-                log_evidence - alone.log_evidence,
-                by_entry - others.gradient(w),
-            )
+            alone.sums = {i: each for i, each in alone.sums.items() if i in statistics.sums}
+            others = self.gather(alone, numbers)
+            log_evidence -= alone.log_evidence
+            by_entry -= others.gradient(w)
             counts = (pooled(len(w), *term[:2]) for term in others.counts)
             expected = sum(counts, np.zeros(len(w)))[: len(theta)]
         by_entry, objective = self.vector.pulled(w, by_entry), log_evidence + self.log_prior(theta)
@@ -301,9 +297,3 @@ class Likelihood:
                     f"floor= cannot hold {name!r}, since its fixed entries or other uses leave no "
                     "closed form. Fix whole blocks of it, or leave the floor out."
                 )
-
-
-def _beside(alone: Statistics, statistics: Statistics) -> Statistics:
-    """Return the statistics of the graph without data, for the factors that the data's have."""
-    sums = {i: each for i, each in alone.sums.items() if i in statistics.sums}
-    return Statistics(alone.log_evidence, sums, alone.exact)

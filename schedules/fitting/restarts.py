@@ -1,7 +1,7 @@
 """Other places to start from, and the signs that a climb has ended somewhere degenerate."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,46 @@ from factorgraph.schedules.fitting.ascent import Ascent, Outcome
 from factorgraph.schedules.fitting.likelihood import Likelihood, Point
 from factorgraph.schedules.fitting.metric import Metric
 
+#: With no restarts asked for, a degenerate result gets some until so many have not collapsed.
+RESCUES, MOST_RESCUES = 6, 16
+#: A restart must gain this many nats to displace an earlier result.
+MARGIN = 1e-4
 #: A covariance rests on too few occurrences if they are under this many times what it takes to
 #: fit them exactly.
 FEW = 2.0
 #: Its noise has shrunk if a variance is under this share of the widest of any state.
 NARROW = 1e-2
+
+
+def best_start(
+    likelihood: Likelihood,
+    climb: Callable[[Point], Outcome],
+    restarts: int | None,
+    seed: Any,
+    iterations: int,
+) -> tuple[Outcome, list[float]]:
+    """Return the best climb, and if there were several, the log evidence that each reached."""
+    found, starts = [first := climb(likelihood.first)], perturbed(likelihood, seed)
+    ended = first.converged or len(first.history) < iterations
+    if restarts is not None:
+        found += map(climb, filter(None, itertools.islice(starts, restarts)))
+    elif ended and (collapsed(likelihood, first) or degenerate(likelihood, first)):
+        sound = 0
+        for start in filter(None, itertools.islice(starts, MOST_RESCUES)):
+            found.append(climb(start))
+            if (sound := sound + (not collapsed(likelihood, found[-1]))) == RESCUES:
+                break
+    if len(found) == 1:
+        return first, []
+    reached = [
+        x.point.log_evidence if x.evaluated else likelihood.log_evidence(x.theta) for x in found
+    ]
+
+    def rank(i: int) -> tuple[bool, float]:
+        objective = reached[i] + likelihood.log_prior(found[i].theta)
+        return not collapsed(likelihood, found[i]), objective - MARGIN * (i > 0)
+
+    return found[max(range(len(found)), key=rank)], reached
 
 
 def neutral(likelihood: Likelihood) -> Point:
@@ -48,9 +83,8 @@ def perturbed(likelihood: Likelihood, seed: Any) -> Iterator[Point | None]:
     while True:
         noise, found = rng.standard_normal(len(spread)), None
         for share in (1.0, 0.3, 0.1):
-            change = np.where(
-                roots, centre.position * np.expm1(share * noise / 2), share * spread * noise
-            )
+            scaled = centre.position * np.expm1(share * noise / 2)
+            change = np.where(roots, scaled, share * spread * noise)
             if found := likelihood.at(likelihood.within(centre.position + change)):
                 break
         yield found

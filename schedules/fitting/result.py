@@ -217,10 +217,8 @@ class Fit(ByParameter):
         return np.sqrt((self._uncertainty.information.root**2).sum(-1))
 
     def _with_status(self, status: int) -> tuple[str, ...]:
-        information = self._uncertainty.information
-        return tuple(
-            self._names(np.flatnonzero(information.listed & (information.status == status)))
-        )
+        found = self._uncertainty.information
+        return tuple(self._names(np.flatnonzero(found.listed & (found.status == status))))
 
     def _names(self, entries: np.ndarray) -> list[str]:
         every = [each for name, value in self._values.items() for each in entry_names(name, value)]

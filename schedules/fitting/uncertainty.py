@@ -71,16 +71,13 @@ class Uncertainty:
     def to_saved(self) -> dict[str, Any]:
         """Return what `SavedUncertainty` takes."""
         found: dict[str, Any] = {}
-        passes = np.count_nonzero(self._likelihood.chart.free) * self._passes
+        passes = np.count_nonzero(self._likelihood.chart.free)
+        passes *= 1 + 2 * np.count_nonzero(self._outcome.point.bends)
         with contextlib.suppress(FactorGraphError):
             found |= {"n_observations": self.n_observations, "n_parameters": self.n_parameters}
             if "information" in vars(self) or passes <= MOST_SAVED:
                 found |= self.information._asdict()
         return found
-
-    @property
-    def _passes(self) -> int:
-        return 1 + 2 * int(np.count_nonzero(self._outcome.point.bends))
 
 
 class SavedUncertainty:
@@ -201,7 +198,7 @@ class _Curvature:
         point, chart, way, span = self._point, self._likelihood.chart, self._basis[k], self._span
         size = abs(point.position[self._entries[k]])
         h, most = self._signs[k] * min(span, 0.1) * (size / 4 or 1.0), 300 * span * max(size, 1.0)
-        slack, moved = 1.5 if span == WIDEST else 2.0 if span == WIDE else 30.0, np.zeros(len(way))
+        slack, moved = {WIDEST: 1.5, WIDE: 2.0}.get(span, 30.0), np.zeros(len(way))
         for _ in range(10):
             found = self._likelihood.at(point.position + h * way)
             other = self._likelihood.at(point.position - h * way) if span > FINE else None

@@ -362,6 +362,11 @@ def components_of(port: Any) -> tuple[Ref, np.ndarray] | None:
     return source, components
 
 
+def random_port(factor: Factor) -> str | None:
+    """Return the name of the port through which a factor mentions a random parameter."""
+    return next((name for name, port in factor.ports.items() if is_random(port)), None)
+
+
 def written_out(factors: Sequence[Factor]) -> list[Factor]:
     """Return a graph's factors, with those that stand for others replaced by them."""
     found = []

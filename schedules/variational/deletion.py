@@ -11,8 +11,8 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
+from factorgraph.factor import random_port
 from factorgraph.schedules.variational import starts
-from factorgraph.schedules.variational.parameters import random_port
 from factorgraph.schedules.variational.posterior import VariationalPosterior
 
 #: The sweeps that a deletion has to pay off in, and the nats that it must gain.

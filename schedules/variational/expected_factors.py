@@ -16,14 +16,14 @@ from factorgraph.engine.linalg import pick
 from factorgraph.engine.program import Edge, Index
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.engine.wiring import Derived
-from factorgraph.factor import Factor
+from factorgraph.factor import Factor, random_port
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Slot
 from factorgraph.layout.sliced.port_inputs import PortInputs
 from factorgraph.layout.wrapper import Wrapper, layers, zero_reading
 from factorgraph.messages.conjugate import Conjugate
 from factorgraph.messages.discrete import Axes
 from factorgraph.messages.gaussian import OWN, Gaussian, end_to_end, gaussian
-from factorgraph.schedules.variational.parameters import RandomParameter, random_port
+from factorgraph.schedules.variational.parameters import RandomParameter
 from factorgraph.template import Template
 from factorgraph.variables import SWEEP, Ref, Variable, is_random
 

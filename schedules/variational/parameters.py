@@ -21,15 +21,10 @@ from factorgraph.messages.conjugate_regression import RegressionBelief
 from factorgraph.messages.conjugate_responses import ByResponse
 from factorgraph.messages.discrete import align
 from factorgraph.results.beliefs import Axis, Belief, labelled
-from factorgraph.variables import Ref, Variable, is_random
+from factorgraph.variables import Ref, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
-
-
-def random_port(factor: Factor) -> str | None:
-    """Return the name of the port through which a factor mentions a random parameter."""
-    return next((name for name, port in factor.ports.items() if is_random(port)), None)
 
 
 class RandomParameter:

@@ -5,70 +5,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from factorgraph import memory
 from factorgraph.coefficients import Values
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.linalg import pick
-from factorgraph.engine.tree import Array
 from factorgraph.errors import DataError
 from factorgraph.expressions import Coefficient
-from factorgraph.factor import Factor
+from factorgraph.factor import Factor, random_port
 from factorgraph.labels import unused
-from factorgraph.layout.wrapper import Wrapper
-from factorgraph.messages import discrete
+from factorgraph.layout.known_parameters import MEAN, ROOT, with_known_parameter
 from factorgraph.messages.conjugate import Conjugate, Drawn
-from factorgraph.messages.conjugate_regression import times
-from factorgraph.messages.elimination import condition
-from factorgraph.messages.gaussian import OWN, Gaussian
 from factorgraph.options import generator, require_count
 from factorgraph.schedules.chain import sampling
 from factorgraph.schedules.collapse import KeepLast
-from factorgraph.schedules.variational.parameters import RandomParameter, random_port
+from factorgraph.schedules.variational.parameters import RandomParameter
 
 if TYPE_CHECKING:
     import xarray as xr
-
-
-class DrawnCategorical(Wrapper):
-    """A reader of random probabilities, given their draws."""
-
-    child = "out"
-
-    def log_density(self, out: Array, **ports: Array) -> Array:
-        """``log probs[out]``."""
-        return pick(np.log(ports[" mean"]), out, -1)
-
-    def draw(self, noise: Array, **ports: Array) -> Array:
-        """Invert the cumulative probabilities."""
-        return discrete.draw_by_normal(ports[" mean"], noise)
-
-
-class DrawnRegression(Wrapper):
-    """A regression, given the draws of its weights and of its noise's root."""
-
-    child = "out"
-    linear = True
-
-    def forward(self, **ports: Any) -> Gaussian:
-        """``offset + W z + noise``."""
-        root = ports[" root"]
-        return self._mean(ports) + Gaussian.of(np.zeros(root.shape[-1]), {OWN: root})
-
-    def log_density(self, out: Array, **ports: Array) -> Array:
-        """The Gaussian density."""
-        return condition(self.forward(**ports) - out).log_likelihood
-
-    def draw(self, noise: Array, **ports: Array) -> Array:
-        """As `forward`, for one value of the noise."""
-        return self._mean(ports) + np.vecmat(noise, ports[" root"])
-
-    def _mean(self, ports: Mapping[str, Any]) -> Any:
-        own = {name: port for name, port in ports.items() if name in self.original.ports}
-        regressors, offset = self.original.rules.design(**own)
-        return times(ports[" mean"], regressors) + offset if self.original.regressors else offset
 
 
 def samples(
@@ -113,15 +66,12 @@ def _given(
     factor: Factor, parameter: RandomParameter, drawn: Drawn, batch: tuple[str, ...]
 ) -> Factor:
     """Return a reader with the draws of the member that it reads in place of the parameter."""
-    port = random_port(factor) or ""
-    index, ports = parameter.index(factor, port), {}
-    for name, array in drawn._asdict().items():
+    index, values = parameter.index(factor, random_port(factor) or ""), {}
+    for port, array in ((MEAN, drawn.mean), (ROOT, drawn.root)):
         if array is not None and array.shape[-1]:
             nbytes = array.nbytes // parameter.members * index.values.array.size
             memory.require(2 * nbytes, f"The draws for {factor}", "Draw fewer at a time.")
             chosen = array.take(index.values.array.astype(int), len(batch))
-            ports[f" {name}"] = which = Coefficient(chosen, index.selectors)
+            values[port] = which = Coefficient(chosen, index.selectors)
             which.values = Values(chosen, (*batch, *index.values.dims))
-    given = (DrawnRegression if factor.has.design else DrawnCategorical)(factor, **ports)
-    del given.ports[port]
-    return given
+    return with_known_parameter(factor, values)

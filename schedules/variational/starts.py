@@ -11,14 +11,14 @@ from factorgraph import memory
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.errors import DataError
-from factorgraph.factor import Factor
+from factorgraph.factor import Factor, random_port
 from factorgraph.indexes.matching import Labelled, MismatchError
 from factorgraph.messages.conjugate import Conjugate
 from factorgraph.messages.conjugate_regression import RegressionBelief
 from factorgraph.messages.conjugate_responses import ByResponse
 from factorgraph.messages.discrete import align
 from factorgraph.options import generator
-from factorgraph.schedules.variational.parameters import RandomParameter, random_port
+from factorgraph.schedules.variational.parameters import RandomParameter
 from factorgraph.variables import Ref, Variable
 
 #: The most rows that k-means looks at to place its centres, and how often it moves them.

@@ -13,55 +13,22 @@ import numpy as np
 from factorgraph.coefficients import Values
 from factorgraph.data.problem import Problem
 from factorgraph.engine import linalg
-from factorgraph.engine.tree import Array
 from factorgraph.errors import ScheduleError
 from factorgraph.expressions import Coefficient
-from factorgraph.factor import Factor
+from factorgraph.factor import Factor, random_port
 from factorgraph.graph import Graph
-from factorgraph.layout.wrapper import Wrapper
-from factorgraph.messages.discrete import draw_by_normal
-from factorgraph.messages.gaussian import OWN, Gaussian, gaussian
+from factorgraph.layout.known_parameters import MEAN, ROOT, KnownCategorical, with_known_parameter
 from factorgraph.schedules.planning.bellman.rules import Decision
 from factorgraph.schedules.planning.bellman.stage_model import StageModel
 from factorgraph.schedules.planning.formulation.problem import Task, decided_names
 from factorgraph.schedules.planning.hidden_state.probing import allowed
 from factorgraph.template import Template
-from factorgraph.variables import TIME, Ref, Variable, is_random
+from factorgraph.variables import TIME, Ref, Variable
 
 #: An input is excited until its estimated effect is this many standard errors from none.
 SIGNIFICANT = 3.0
 #: Or until this many times the prior's precision shows that it has none.
 EXHAUSTED = 1e12
-
-
-class BelievedTable(Wrapper):
-    """``out`` takes each state with the probability that is believed."""
-
-    child = "out"
-
-    def log_density(self, out: Array, probs: Array) -> Array:
-        """``log probs[out]``."""
-        return linalg.pick(np.log(probs), out, -1)
-
-    def draw(self, noise: Array, probs: Array) -> Array:
-        """Invert the cumulative probabilities."""
-        return draw_by_normal(probs, noise)
-
-
-class BelievedRegression(Wrapper):
-    """``out = offset + weights @ z + noise @ root``."""
-
-    child, linear = "out", True
-
-    def forward(self, weights: Array, root: Array, **parents: Any) -> Gaussian:
-        """The regression's mean, plus its noise."""
-        z, offset = self.original.rules.design(**parents)
-        found = Gaussian.of(np.zeros(root.shape[-1]), {OWN: root}) + offset
-        return found + gaussian(z).times(weights) if self.original.regressors else found
-
-    def draw(self, noise: Array, weights: Array, root: Array, **parents: Array) -> Array:
-        """`forward` at one value of the noise."""
-        return self.forward(weights, root, **parents).mean + np.vecmat(noise, root)
 
 
 class BelievedReader(NamedTuple):
@@ -85,7 +52,7 @@ class BelievedGraph:
         self._sizes = _plate_sizes(template, {**length, **(sizes or {})})
         factors: list[Factor] = []
         for factor in template.all_factors:
-            port = next((k for k, x in factor.ports.items() if is_random(x)), None)
+            port = random_port(factor)
             if not factor.has.prior:
                 factors += [factor] if port is None else self._standing_in(factor, port)
         self.graph = Graph.of(Template(self._variables, tuple(factors), *template.parts[2:]))
@@ -95,11 +62,11 @@ class BelievedGraph:
         numbers = dict(task.numbers)
         for factor, parameter, pushed, _ in self._readers:
             belief = beliefs[parameter.variable.name]
-            if isinstance(factor, BelievedTable):
-                found = {"probs": belief.values}
+            if isinstance(factor, KnownCategorical):
+                found = {MEAN: belief.values}
             else:
                 mean, root, doubt = _moments(belief.family)
-                found = {"weights": _cases(mean, root, doubt, pushed), "root": root}
+                found = {MEAN: _cases(mean, root, doubt, pushed), ROOT: root}
             for port, values in found.items():
                 numbers[factor.ports[port]] = _laid_out(values, parameter)
         return task.changed(numbers=numbers, learned=True)
@@ -146,7 +113,7 @@ class BelievedGraph:
             )
         shape, found = factor.parameter_shape, list[Factor]()
         if not factor.has.design:
-            stand_in: Factor = BelievedTable(factor, probs=self._array(parameter, shape))
+            stand_in = with_known_parameter(factor, {MEAN: self._array(parameter, shape)})
             self._readers.append(BelievedReader(stand_in, parameter, np.zeros(0, int), []))
             return [stand_in]
         pushed, inputs, start = list[int](), list[str](), 0
@@ -162,12 +129,9 @@ class BelievedGraph:
             name = f"doubt {len(self._readers)} about {parameter.variable.name}"
             case = self._variables[name] = Variable(name, "discrete", count, factor.dims)
             even = Coefficient(np.full(count, 1 / count)).resolved(())
-            found.append(BelievedTable(_Doubt(out=case).resolved(), probs=even))
-        weights = self._array(parameter, shape, case)
-        stand_in = BelievedRegression(
-            factor, weights=weights, root=self._array(parameter, shape[:1] * 2)
-        )
-        del stand_in.ports[port]
+            found.append(with_known_parameter(_Doubt(out=case).resolved(), {MEAN: even}))
+        weights, root = self._array(parameter, shape, case), self._array(parameter, shape[:1] * 2)
+        stand_in = with_known_parameter(factor, {MEAN: weights, ROOT: root})
         self._readers.append(BelievedReader(stand_in, parameter, np.array(pushed, int), inputs))
         return [*found, stand_in]
 

@@ -14,7 +14,7 @@ from factorgraph.engine.program import Edge, Send
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.errors import ScheduleError
-from factorgraph.factor import Factor
+from factorgraph.factor import Factor, random_port
 from factorgraph.families import Arrays, scalar
 from factorgraph.families.gaussian import MixtureFamily
 from factorgraph.layout.sliced.answers import Answer, Arrangement
@@ -37,7 +37,7 @@ from factorgraph.schedules.variational.online import merging
 from factorgraph.schedules.variational.online.hidden_reals import BY_HYPOTHESIS, HiddenReals
 from factorgraph.schedules.variational.online.hypothesis_rules import HypothesisStates, Parents
 from factorgraph.schedules.variational.online.updates import Memory, OnlineInputs, Updates, child_of
-from factorgraph.schedules.variational.parameters import RandomParameter, random_port
+from factorgraph.schedules.variational.parameters import RandomParameter
 from factorgraph.variables import TIME, Ref
 
 if TYPE_CHECKING:

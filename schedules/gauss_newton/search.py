@@ -149,7 +149,9 @@ def advanced(
     radius[old.length <= tol + here.floor] = np.inf  # only an undamped step can end the search
     radius[share == 0] = 1.0
     damping = np.where(old.damping > 0, old.damping * old.radius / radius, 0.0)
-    scale = np.maximum(old.scale, trust_region.magnitudes(plan, old.trial))
+    scale = old.scale
+    if not short.all():  # a short step leaves the magnitudes much as they were
+        scale = np.maximum(scale, ~short[:, None] * trust_region.magnitudes(plan, old.trial))
     # Where a step fell well short of the least cost along it, so will the next.
     slow = short & (least > 1.5) & (old.damping == 0)
     chosen = slice(None) if accepted.all() else np.flatnonzero(accepted)

@@ -194,6 +194,11 @@ class Repeat(Scan):
 Step: TypeAlias = Send | Loop
 
 
+def scanned(dims: Sequence[str], steps: Sequence[Step]) -> list[Step]:
+    """Return some steps inside a `Scan` over each of `dims`, the first outermost."""
+    return [Scan(dims[0], scanned(dims[1:], steps))] if dims else list(steps)
+
+
 def walk(
     steps: Sequence[Step], around: tuple[Loop, ...] = ()
 ) -> Iterator[tuple[Step, tuple[Loop, ...]]]:

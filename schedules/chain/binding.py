@@ -9,7 +9,7 @@ import numpy as np
 
 from factorgraph.data.problem import Problem, missing
 from factorgraph.data.unread import unread
-from factorgraph.engine.program import Edge, Program, Scan, Send, Step
+from factorgraph.engine.program import Edge, Program, Send, Step, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import wire
@@ -180,11 +180,9 @@ class ChainBinding(Binding):
 
         `threaded` says that the members may be shared out among threads; see `Runner`.
         """
-        for dim in () if self.shared else reversed(self.grounding.batch):
-            steps = [Scan(dim, steps)]
-        self.runner = Runner(
-            Program(steps), next(iter(self.grounding.batch), None) if threaded else None
-        )
+        batch = self.grounding.batch
+        program = Program(steps if self.shared else scanned(batch, steps))
+        self.runner = Runner(program, batch[0] if batch and threaded else None)
 
     def load(self, problem: Problem) -> Workspace:
         """Return a workspace that holds a problem's data and numbers."""

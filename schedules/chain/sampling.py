@@ -10,7 +10,7 @@ import numpy as np
 
 from factorgraph.data.problem import Observed, Problem, missing
 from factorgraph.data.series import MISSING
-from factorgraph.engine.program import Edge, Program, Scan, Send, Step
+from factorgraph.engine.program import Edge, Program, Send, Step, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec
 from factorgraph.engine.wiring import wire
@@ -161,10 +161,8 @@ class Ancestral:
             if order is None:
                 return
             steps.append(line.scan(range(start, stop), [self._send(each) for each in order]))
-        for dim in reversed(hidden.batch):
-            steps = [Scan(dim, steps)]
         self._slots = {variable.name: hidden.slots(variable)[0] for variable in hidden.hidden}
-        self.runner = Runner(Program(steps))
+        self.runner = Runner(Program(scanned(hidden.batch, steps)))
 
     def draw(
         self, problem: Problem, rng: np.random.Generator, known: Mapping[str, Array] | None = None

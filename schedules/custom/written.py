@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine.program import Loop, Program, Scan, Step
+from factorgraph.engine.program import Loop, Program, Step, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, ScheduleError
@@ -91,8 +91,7 @@ class WrittenBinding(Binding):
             shortened(sizes, written)  # which refuses a loop of no known length
             steps = order.completed(steps, sizes)
         self.steps = steps = rewrite(steps, checked)
-        for dim in reversed(problem.batch):
-            steps = [Scan(dim, steps)]
+        steps = scanned(problem.batch, steps)
         steps, self.watched = watched(steps)
         self.runner = (order.running if order else Runner)(Program(steps))
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from factorgraph.engine.program import Edge, Index, Program, Repeat, Scan, Send, Step
+from factorgraph.engine.program import Edge, Index, Program, Repeat, Scan, Send, Step, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.families import Arrays, Route
@@ -56,7 +56,7 @@ class Order:
         self.weighed = [b for b in self.blocks if b.rule_group.groups[0].factor.effort > 1]
         last = [Scan(blocks.dim, [blocks.weigh()]) for blocks in self.weighed]
         steps: Sequence[Step] = [self.loop, *last] if self.blocks else []
-        self.runner = Runner(Program([Scan(batch[0], steps)] if batch else steps))
+        self.runner = Runner(Program(scanned(batch, steps)))
 
     def iteration(self) -> list[Step]:
         """Return the steps of an iteration. One of them must be `judge`."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.engine.program import Edge, Program, Scan, Send, Step
+from factorgraph.engine.program import Edge, Program, Send, Step, scanned
 from factorgraph.engine.tree import Tree
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError, inner_iterations
@@ -122,15 +122,12 @@ class SumProductBinding(EdgeBinding):
         _require_exact(edges)
         inward = _inward(edges)
         outward = [(edge, not to_variable) for edge, to_variable in reversed(inward)]
-        steps: list[Step] = [
+        steps = [
             (edges.to_variable if to_variable else edges.to_factor)(edge, pass_name=name)
             for name, order in (("inward", inward), ("outward", outward))
             for edge, to_variable in order
         ]
-        steps += edges.beliefs()
-        for dim in reversed(problem.batch):
-            steps = [Scan(dim, steps)]
-        self.runner = UnrolledRunner(Program(steps))
+        self.runner = UnrolledRunner(Program(scanned(problem.batch, steps + edges.beliefs())))
 
     def load(self, problem: Problem) -> Workspace:
         """Return a workspace that holds the data and the factors' numbers."""

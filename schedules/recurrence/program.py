@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.program import Access, Edge, Program, Repeat, Scan, Send, Step
+from factorgraph.engine.program import Access, Edge, Program, Repeat, Scan, Send, Step, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import wire
@@ -144,9 +144,7 @@ class StepProgram:
         inputs = {e: n for e, n in data.items() if needs_inputs and variables[n].kind == "input"}
         self.inputs: dict[range, list[tuple[str, Access]]] = {}
         self.loops: dict[Scan, Phase] = {}
-        steps = self._loops(phases, inputs)
-        for dim in reversed(self.batch):
-            steps = [Scan(dim, steps)]
+        steps = scanned(self.batch, self._loops(phases, inputs))
         self.runner = Runner(Program(steps, recurring=True))
         self.rows = {key: rings[edge] for edge, key in rows.items()}
         self.fixed: dict[Any, Edge] = dict(rings.pinned)

@@ -10,7 +10,7 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
-from factorgraph.engine.program import Edge, Index, Program, Repeat, Scan, Shift, Step
+from factorgraph.engine.program import Edge, Index, Program, Repeat, Shift, Step, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import wire
@@ -110,10 +110,8 @@ class Sweeps:
         beliefs = {name: each.belief for name, each in self.learners.items()}
         port_inputs = functools.partial(BeliefInputs, beliefs=beliefs, starts=self.starts)
         self.blocks = MeanFieldBlocks(reduced, line, groups, port_inputs, self.total, uses, about)
-        steps: list[Step] = [Repeat(SWEEP, self._sweep(), until=self.settled)]
-        for dim in reversed(batch):
-            steps = [Scan(dim, steps)]
-        self.runner = Runner(Program(steps))
+        sweeps = Repeat(SWEEP, self._sweep(), until=self.settled)
+        self.runner = Runner(Program(scanned(batch, [sweeps])))
 
     def load(
         self,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from factorgraph.data.problem import Observed, Problem
-from factorgraph.engine.program import Edge, Scan, Send, Step
+from factorgraph.engine.program import Edge, Send, Step, scanned
 from factorgraph.engine.tree import Spec
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.errors import ScheduleError
@@ -191,8 +191,7 @@ class Block(InnerPass):
         self.steps = self._steps(blocks.total)
         if self.flat:  # each sweep counts afresh
             self.steps.insert(0, wire("start the count", lambda: 0, [], self.unresolved))
-        for dim in reversed(self.grounding.batch[len(problem.batch) :]):
-            self.steps = [Scan(dim, self.steps)]
+        self.steps = scanned(self.grounding.batch[len(problem.batch) :], self.steps)
 
     def _steps(self, total: Edge) -> list[Step]:
         linked = any(phase.after.discretes or phase.after.reals for phase in self.phases)

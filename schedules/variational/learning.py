@@ -8,7 +8,7 @@ import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.engine.control import cond
-from factorgraph.engine.program import Edge, Index, Scan, Send, Step
+from factorgraph.engine.program import Edge, Index, Send, Step, scanned
 from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.families import Arrays, Family
@@ -92,13 +92,11 @@ class Learner:
                 found = Derived(functools.partial(_statistics, _expected(instance)), ports, tally)
             rule = functools.partial(by_member, self.parameter.members, shape(instance.discretes))
             args = [found, port_inputs.member(instance, instance.discretes)]
-            body: list[Step] = [
+            body = [
                 _tally(f"collect from {instance}", rule, args, self.statistics, add=True),
                 _tally("clear", functools.partial(tree.apply, np.zeros_like), [tally], tally),
             ]
-            for dim in reversed(tally.dims):
-                body = [Scan(dim, body)]
-            steps += body
+            steps += scanned(tally.dims, body)
         return steps
 
 

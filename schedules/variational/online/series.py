@@ -8,7 +8,7 @@ import numpy as np
 
 from factorgraph.data.problem import Problem, partly_missing
 from factorgraph.engine import tree
-from factorgraph.engine.program import Edge, Program, Scan, Step
+from factorgraph.engine.program import Edge, Program, Scan, Step, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, GraphError
@@ -74,9 +74,7 @@ class SeriesBinding(Binding):
             Scan(TIME, body, start=start, stop=stop, rare=stop is not None)
             for (start, body), stop in zip(self.updates.bodies, [*starts[1:], None], strict=True)
         ]
-        for dim in reversed(problem.batch):
-            steps = [Scan(dim, steps)]
-        return Runner(Program(steps))
+        return Runner(Program(scanned(problem.batch, steps)))
 
 
 class SeriesPosterior(StepwisePosterior):

@@ -247,6 +247,11 @@ class Template:
         circular = [f for f in self.factors if f.periods is not None and f.periods.any()]
         return {f.defines.variable.name: f.periods for f in circular}  # type: ignore[union-attr]
 
+    @property
+    def timed_arrays(self) -> bool:
+        """Whether some coefficient has an axis of time."""
+        return any(TIME in which.values.dims for _, which in self.labelled)
+
     @functools.cached_property
     def labelled(self) -> list[tuple[Factor, Coefficient]]:
         """The coefficients that have named axes."""

@@ -124,7 +124,7 @@ class Problem:
             values[GAP], observed[GAP] = given[GAP].array, Observed((), "none")
         for name in template.split - values.keys():
             variable = template.variables[name]
-            shape = (*(axes.sizes[dim] for dim in variable.over), variable.size)
+            shape = (*axes.shape(variable.over), variable.size)
             values[name] = np.full(shape, np.nan)
             observed[name] = Observed((), _gaps(values[name], 0))
         if template.step is None and TIME in axes.coords:
@@ -152,9 +152,14 @@ class Problem:
         return {dim: self.axes.sizes[dim] for dim in self.template.dims}
 
     @property
+    def plates(self) -> dict[str, int]:
+        """The lengths of the plates."""
+        return {dim: self.axes.sizes[dim] for dim in self.template.dims if dim != TIME}
+
+    @property
     def batch_shape(self) -> tuple[int, ...]:
         """The lengths of the batch's dimensions."""
-        return tuple(self.axes.sizes[dim] for dim in self.batch)
+        return self.axes.shape(self.batch)
 
     @property
     def needs_moment_matching(self) -> bool:
@@ -168,6 +173,10 @@ class Problem:
     def dims_of(self, name: str) -> tuple[str, ...]:
         """Return the dimensions of a variable's `values`, less any axis of components."""
         return (*self.observed[name].batch, *self.template.variables[name].over)
+
+    def lacking_axes(self, name: str) -> list[int]:
+        """Return the axes of the batch that a variable's `values` lack."""
+        return [i for i, dim in enumerate(self.batch) if dim not in self.observed[name].batch]
 
     def present(self, name: str) -> np.ndarray:
         """Return where along those dimensions a variable has any data."""
@@ -208,6 +217,12 @@ class Problem:
         if name not in self.observed or self.complete(name):
             return name in self.observed
         return name in self.template.skippable
+
+    @property
+    def unknown(self) -> list[Variable]:
+        """The variables, other than inputs, that are not `settled`."""
+        variables = self.template.variables.items()
+        return [v for name, v in variables if v.kind != "input" and not self.settled(name)]
 
     @property
     def form(self) -> tuple[Any, ...]:

@@ -73,6 +73,10 @@ class Axes:
         other.expected, other._owners = self.expected, dict(self._owners)
         return other.admit(array, dims, coords, owner)
 
+    def shape(self, dims: Iterable[str]) -> tuple[int, ...]:
+        """Return the lengths of some dimensions."""
+        return tuple([self.sizes[dim] for dim in dims])
+
     def along(self, dim: str) -> Along:
         """Return the role of an axis that runs along a dimension."""
         return Along(dim, (self.coords[dim],), True) if dim in self.coords else Along(dim)
@@ -112,6 +116,11 @@ class Axes:
         """Return a copy that covers only part of one dimension, whose labels stay with it."""
         labels = self.coords.get(dim, range(self.sizes[dim]))[chosen]
         return self.replaced(dim, len(labels), labels)
+
+
+def untimed(dims: Iterable[str]) -> tuple[str, ...]:
+    """Return some dimensions without time."""
+    return tuple([dim for dim in dims if dim != TIME])
 
 
 def require_sound(dim: str, labels: Any, owner: str) -> None:

@@ -99,7 +99,7 @@ class _Coming(NamedTuple):
         A variable that has no more readings is left without data, so nothing is conditioned on it.
         """
         past, template, given = self.past, self.past.template, {}
-        if any(TIME in which.values.dims for _, which in template.labelled):
+        if template.timed_arrays:
             raise ScheduleError("The graph's arrays cover the whole series.")
         for name, each in past.given.items():
             supplied = name in self.future or template.variables[name].kind == "input"

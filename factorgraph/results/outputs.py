@@ -30,7 +30,7 @@ def with_predicted_gaps(posterior: "Posterior", data: GaussianBelief, name: str)
         return data
     since = problem.axes.sizes.get(TIME, 0) - data.axes.sizes.get(TIME, 0)
     memory.require(10 * gaps.nbytes, f"The belief about {name!r}", "Ask about a shorter series.")
-    shape = tuple(data.axes.sizes[dim] for dim in data.dims)
+    shape = data.axes.shape(data.dims)
     mean, cov = np.zeros(shape + gaps.shape[-1:]), np.zeros(shape + gaps.shape[-2:])
     flat = np.ones(mean.shape, bool)
     for each in believed(posterior, factors, since):
@@ -70,7 +70,7 @@ def with_drawn_gaps(
         others = {key: array for key, array in found.items() if key != name}
         given, variable = many.with_values(others, many.batch), variables[name]
         dims = (*many.batch, *variable.over)
-        whole = np.full((*(many.axes.sizes[dim] for dim in dims), variable.size), np.nan)
+        whole = np.full((*many.axes.shape(dims), variable.size), np.nan)
         for factor in factors:
             assert factor.part is not None
             each, (ref, components) = Occurrences(given, factor), factor.part
@@ -84,10 +84,7 @@ def with_drawn_gaps(
             place = each.place(ref)
             whole[(*(np.expand_dims(place[dim], -1) for dim in dims), components)] = drawn
         if name in many.values:
-            own = many.observed[name].batch
-            data = np.expand_dims(
-                many.values[name], [i for i, d in enumerate(many.batch) if d not in own]
-            )
+            data = np.expand_dims(many.values[name], many.lacking_axes(name))
             whole = np.where(np.isnan(data), whole, data)
         found[name] = whole
     return found

@@ -274,11 +274,9 @@ class Posterior(Predicting, ABC):
 
     def _certain(self, variable: Variable) -> Belief:
         problem = self.problem
-        values, own = problem.values[variable.name], problem.observed[variable.name].batch
         dims = (*problem.batch, *variable.over)
-        spread = np.expand_dims(values, [i for i, d in enumerate(problem.batch) if d not in own])
-        shape = tuple(problem.axes.sizes[dim] for dim in dims)
-        values = np.broadcast_to(spread, shape + spread.shape[len(dims) :])
+        spread = np.expand_dims(problem.values[variable.name], problem.lacking_axes(variable.name))
+        values = np.broadcast_to(spread, problem.axes.shape(dims) + spread.shape[len(dims) :])
         axis = Axis(variable.name, variable.labels)
         if variable.kind == "discrete":
             probs = (values[..., None] == np.arange(variable.size)).astype(float)

@@ -179,8 +179,7 @@ def _matrices(template: Template, sizes: Any, parameters: Any, gap: float | None
     length = {TIME: max(2, template.reach.get(TIME, (1,))[0])} if gap is None else {}
     plates = {**length, **(sizes or {})}
     problem = Problem.read(template, data, plates, parameters)
-    spelled = tuple((dim, n) for dim, n in problem.sizes.items() if dim != TIME)
-    grounding, outputs = Grounding(problem, Shape(TIME, (), spelled), 2 * LATE), leaves(template)
+    grounding, outputs = Grounding(problem, Shape.over_time(problem), 2 * LATE), leaves(template)
     steady = [x for x in grounding.instances if TIME in x.factor.dims]
     definers = {each.defines: each for each in steady}
     if None in definers or len(definers) < len(steady):

@@ -248,7 +248,7 @@ class ChainBinding(Binding):
         where = f" at {', '.join(labels)}" if labels else ""
         data = {}
         for name, values in problem.values.items():
-            dims = (*problem.observed[name].batch, *problem.template.variables[name].over)
+            dims = problem.dims_of(name)
             data[name] = np.asarray(values[tuple(place.get(dim, slice(None)) for dim in dims)])
         raise self.refusal(steps[tuple(index)], where, data)
 

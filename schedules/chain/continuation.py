@@ -120,7 +120,7 @@ class Continuation(BeliefBinding):
         message = tree.rebuild(last.like, [align(x, last.batch, batch) for x in last.arrays])
         if old == new:
             return message
-        zeros = np.zeros([problem.axes.sizes[dim] for dim in batch])
+        zeros = np.zeros(problem.axes.shape(batch))
         value = functools.partial(self._known, past)
         return widened(Checkpoint(0, old, message, zeros, zeros), new, len(batch), value)
 
@@ -143,7 +143,7 @@ class Continuation(BeliefBinding):
         variable = past.template.variables[slot.name]
         at = dict(zip(self.grounding.spelled(variable), slot.member, strict=True))
         at[TIME] = -1 - (slot.lag or 0) if slot.pin is None else slot.pin
-        dims = (*past.observed[slot.name].batch, *variable.over)
+        dims = past.dims_of(slot.name)
         array = np.asarray(past.values[slot.name][tuple(at.get(d, slice(None)) for d in dims)])
         return align(array, tuple(d for d in dims if d not in at), self.grounding.batch)
 

@@ -13,6 +13,7 @@ from factorgraph.data.unread import unread
 from factorgraph.engine import tree
 from factorgraph.engine.tree import Array
 from factorgraph.errors import FactorGraphError, GraphError, ImproperError
+from factorgraph.indexes.axes import untimed
 from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.schedules.chain.backward import Smoother
 from factorgraph.schedules.chain.checkpoints import Checkpoint, leaving, widened
@@ -59,7 +60,7 @@ class ChainSnapshot(Snapshot[ChainStep]):
         """Return how many missing entries only the factors of later steps will read."""
         grounding, problem, count = self.stepper.program.chain.grounding, self.problem, 0
         length = min(self.newest + 1, 2 * grounding.length)  # by then, all steps are alike
-        members = math.prod(problem.axes.sizes[dim] for dim in problem.batch)
+        members = math.prod(problem.batch_shape)
         for variable in (v for v in grounding.hidden if v.kind == "real"):
             now, later = (
                 unread(problem.template, variable, {**problem.axes.sizes, TIME: n})
@@ -215,7 +216,7 @@ def _value(stepper: Stepper[ChainStep], data: RecentData, step: int, slot: Slot)
         array = rows[-1 - age] if age < len(rows) else None
     if array is not None:
         member = dict(zip(grounding.spelled(variable), slot.member, strict=True))
-        dims = [*problem.batch, *(dim for dim in variable.over if dim != TIME)]
+        dims = [*problem.batch, *untimed(variable.over)]
         array = np.asarray(array[tuple(member.get(dim, slice(None)) for dim in dims)])
         dims = [dim for dim in dims if dim not in member]
         if not missing(array).any():

@@ -41,11 +41,7 @@ def posterior_samples(
     each step from its conditional instead, so the draws have the smoother's own moments.
     """
     rng, many = generator(seed), with_draws(problem, n)
-    hidden = [
-        v
-        for name, v in problem.template.variables.items()
-        if v.kind != "input" and not problem.settled(name)
-    ]
+    hidden = problem.unknown
     values: dict[str, Array] = {}
     if any(variable.kind == "discrete" for variable in hidden):
         binding = paths.bind(problem, paths.for_draws(problem, collapse), drawn=True)
@@ -98,9 +94,10 @@ def _with_whole_counts(
         return values
     known = {}
     for name in {*values, *many.values} - inputs.keys():
-        own = many.batch if name in values else many.observed[name].batch
-        absent = [i for i, dim in enumerate(many.batch) if dim not in own]
-        known[name] = array = np.expand_dims({**many.values, **values}[name], absent).copy()
+        array = values.get(name)
+        if array is None:
+            array = np.expand_dims(many.values[name], many.lacking_axes(name))
+        known[name] = array = array.copy()
         if name in timed:
             later = np.moveaxis(array, axis(name, many.batch), 0)[start:]
             later[...] = np.nan if array.dtype == float else MISSING
@@ -209,9 +206,7 @@ def _draw(
     rule: Callable[..., Array], noise: Array, ports: Mapping[str, Any], known: Array
 ) -> Array:
     drawn = rule(noise, **ports)
-    if known is None:
-        return drawn
-    return np.where(np.isnan(known) if known.dtype == float else known == MISSING, drawn, known)
+    return drawn if known is None else np.where(missing(known), drawn, known)
 
 
 def _drawing_order(grounding: Grounding, t: int, partly: bool) -> list[Instance] | None:

@@ -19,6 +19,7 @@ from factorgraph.errors import (
     inner_iterations,
 )
 from factorgraph.graph import Graph, require_graph
+from factorgraph.indexes.axes import untimed
 from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.options import generator
 from factorgraph.schedules import routing
@@ -122,7 +123,7 @@ class Controller:
         self._replan, self._runner, self._ready = binding.replanner(), binding.runner, False
         self._doubting = any(each.instance.factor.probability for each in stage.constraints)
         self._measured = list(task.measured or _measurable(graph, stage.decided))
-        plates = {dim: n for dim, n in task.sizes.items() if dim != TIME}
+        plates = task.plates
         self._options = {
             "inputs": list(stage.decided),
             "horizon": horizon,
@@ -191,7 +192,7 @@ class Controller:
                 self._prepare(beliefs, data, history)
             start = self._start(beliefs, history, self.time)
             whole = functools.partial(self._start, beliefs, history, self.time, True)
-            task = task.changed(
+            task = task.replaced(
                 now=self.time, start=start, whole=whole, guess=self._guess, seed=self._rng
             )
             if self._believed and start:
@@ -326,11 +327,11 @@ class Controller:
                 row = self._rows({name: data[name]})[name]
                 row = np.expand_dims(row, over.index(TIME)) if TIME in over else row
                 held = np.broadcast_to(row, values.shape)
-                task = task.changed(values={**task.values, name: held})
+                task = task.replaced(values={**task.values, name: held})
             elif TIME in over:
                 row = values.take(self.time, over.index(TIME), mode="clip")
                 plain = row.dtype == float
-                data[name] = row if plain else Series(np.array(row), _plates(over))
+                data[name] = row if plain else Series(np.array(row), untimed(over))
             elif not self.time:
                 data[name] = Series(values, over)
         return task, data
@@ -416,11 +417,7 @@ def _idle(task: Task) -> Decision:
 
 def _rest(variable: Variable, sizes: Mapping[str, int]) -> Any:
     """Return an input's value before the first step: zero, or its first state."""
-    plates = [sizes[dim] for dim in _plates(variable.over)]
+    plates = [sizes[dim] for dim in untimed(variable.over)]
     if variable.kind != "discrete":
         return np.zeros((*plates, variable.size))
     return np.full(plates, variable.labels[0], object) if plates else variable.labels[0]
-
-
-def _plates(over: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dim for dim in over if dim != TIME)

@@ -11,6 +11,7 @@ import numpy as np
 from factorgraph import memory
 from factorgraph.data.problem import Problem, missing, read_series
 from factorgraph.errors import DataError, GraphError, ImproperError, ScheduleError
+from factorgraph.factor import components_of
 from factorgraph.graph import Graph
 from factorgraph.labels import Axis, dataset, labelled, unused
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Shape, Slot
@@ -125,8 +126,7 @@ class GraphPlant:
         for name in (*self.task.stage.decided, *(self.measured or pilot._measured)):
             _require_alike(template.variable(name), self.task.template.variables[name])
         self.problem = self._problem(read_series(template, data), parameters)
-        plates = tuple((dim, n) for dim, n in self.problem.sizes.items() if dim != TIME)
-        self.grounding = Grounding(self.problem, Shape(TIME, (), plates), steps)
+        self.grounding = Grounding(self.problem, Shape.over_time(self.problem), steps)
         self._definers = defaultdict[Slot, list[Instance]](list)
         for each in self.grounding.instances:
             if each.factor.planning_only:
@@ -187,10 +187,9 @@ class GraphPlant:
         template, task = self.template, self.task
         if planned := [name for name in given if name in task.stage.decided]:
             raise DataError(f"The controller decides {planned[0]!r}, so it takes no data.")
-        sizes = {dim: n for dim, n in task.sizes.items() if dim != TIME and dim in template.dims}
+        sizes = {dim: n for dim, n in task.plates.items() if dim in template.dims}
         known = {k: x for k, x in task.given.items() if k in template.variables} | given
-        arrays = [*known.values(), *(which.values for _, which in template.labelled)]
-        if not any(TIME in each.dims for each in arrays):
+        if not (template.timed_arrays or any(TIME in each.dims for each in known.values())):
             sizes[TIME] = self.steps
         problem = Problem.read(template, known, sizes, parameters, task.axes.orders(sizes))
         if problem.batch:
@@ -317,14 +316,12 @@ def _bounds(task: Task) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     for factor in (each.instance.factor for each in task.stage.constraints):
         if "quantity" not in factor.ports or len(factor.refs) > 1 or factor.dims != (TIME,):
             continue
-        (operations, source), *others = factor.ports["quantity"].terms
+        part = components_of(factor.ports["quantity"])
         sides = factor.ports["lower"], factor.ports["upper"]
-        if others or any(x.kind != "[]" for x in operations) or any(x.values.dims for x in sides):
+        if part is None or any(x.values.dims for x in sides):
             continue
-        size = source.variable.size
-        chosen, found = np.arange(size), np.outer([-np.inf, np.inf], np.ones(size))
-        for each in operations:
-            chosen = chosen[list(each.by)]
+        source, chosen = part
+        found = np.outer([-np.inf, np.inf], np.ones(source.variable.size))
         found[0, chosen], found[1, chosen] = map(task.number, sides)
         lower, upper = np.where(abs(found) < NO_BOUND, found, np.copysign(np.inf, found))
         yield source.variable.name, lower, upper

@@ -90,9 +90,8 @@ class WrittenBinding(Binding):
             sizes = self.sizes | problem.axes.sizes
             shortened(sizes, written)  # which refuses a loop of no known length
             steps = order.completed(steps, sizes)
-        self.steps = steps = rewrite(steps, checked)
-        steps = scanned(problem.batch, steps)
-        steps, self.watched = watched(steps)
+        self.steps = rewrite(steps, checked)
+        steps, self.watched = watched(scanned(problem.batch, self.steps))
         self.runner = (order.running if order else Runner)(Program(steps))
 
     def check(self, sizes: dict[str, int]) -> None:

@@ -261,7 +261,7 @@ def _gathered(
     import dask.array as da
 
     names = (*dims, *(axis.name for axis in own))
-    shape = (*(axes.sizes[dim] for dim in dims), *(len(axis.labels) for axis in own))
+    shape = (*axes.shape(dims), *(len(axis.labels) for axis in own))
     array = da.blockwise(
         functools.partial(_taken, key, part, names),
         range(len(names)),

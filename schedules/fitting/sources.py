@@ -125,11 +125,10 @@ def count_observations(problem: Problem) -> int:
     """
     template, sizes, seen = problem.template, problem.axes.sizes, dict[Any, np.ndarray]()
     for name in problem.values:
-        variable, own = template.variables[name], problem.observed[name].batch
+        variable = template.variables[name]
         if variable.kind == "input" or not template.refs[name]:
             continue
-        absent = [i for i, dim in enumerate(problem.batch) if dim not in own]
-        rows = np.expand_dims(problem.present(name), absent)
+        rows = np.expand_dims(problem.present(name), problem.lacking_axes(name))
         defining = (f for f in template.factors if f.defines and f.defines.variable is variable)
         start = min((max(ref.delay for ref in f.refs) for f in defining), default=0)
         if start and TIME in variable.over:

@@ -146,7 +146,7 @@ class ParticleBinding(ChainBinding):
             for state in states.values():
                 random.seed(state, rng)
             return
-        grid = np.indices([problem.axes.sizes[dim] for dim in batch], sparse=True)
+        grid = np.indices(problem.axes.shape(batch), sparse=True)
         offsets = problem.offsets if isinstance(problem, Chunk) else {}
         positions = [grid[batch.index(x)] + offsets.get(x, 0) for x in sorted(batch, key=str)]
         keys = random.member_keys(seed, positions)

@@ -208,8 +208,7 @@ class ParticleDraws(BackwardSimulation):
     ) -> "dict[str, xr.DataArray]":
         """Return `n` draws, from at least as many particles."""
         many, rng = with_draws(problem, n), generator(seed)
-        variables = problem.template.variables.items()
-        about = [[v] for name, v in variables if v.kind != "input" and not problem.settled(name)]
+        about = [[v] for v in problem.unknown]
         seeds = np.random.SeedSequence(own_seed).entropy, int(rng.integers(2**63))
         self = cls.of(problem, count := max(particles, n or 1), about, seeds)
         workspace, values = self.run(problem, problem.compiled), {}

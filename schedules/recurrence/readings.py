@@ -12,6 +12,7 @@ from factorgraph.data.problem import Observed, Problem, read_series
 from factorgraph.data.steps import on_coming_steps
 from factorgraph.errors import DataError, FactorGraphError, GraphError
 from factorgraph.expressions import Coefficient
+from factorgraph.indexes.axes import untimed
 from factorgraph.indexes.matching import Along, is_a
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Variable
@@ -46,7 +47,7 @@ def split(
         array = np.moveaxis(each.array, each.dims.index(TIME), 0)
         if len(array) != steps:
             raise DataError(f"The data for {name!r} have {len(array)} steps, not {steps}.")
-        dims = tuple(dim for dim in each.dims if dim != TIME)
+        dims = untimed(each.dims)
         plain = not dims and array.dtype == float
         for t, row in enumerate(rows):
             if name not in template.held or not np.isnan(array[t]).all():
@@ -61,8 +62,7 @@ def blank(variable: Variable) -> float:
 
 def ends(template: Template) -> bool:
     """Tell whether the graph's own arrays have an axis of time, and so run out."""
-    timed = any(TIME in which.values.dims for _, which in template.labelled)
-    return timed or any(TIME in factor.entries for factor in template.factors)
+    return template.timed_arrays or any(TIME in factor.entries for factor in template.factors)
 
 
 def first_problem(
@@ -164,7 +164,7 @@ def at_time(error: FactorGraphError, t: int) -> FactorGraphError:
 def _one_slice(template: Template) -> Template:
     variables = {name: copy.copy(variable) for name, variable in template.variables.items()}
     for variable in variables.values():
-        variable.over = tuple(dim for dim in variable.over if dim != TIME)
+        variable.over = untimed(variable.over)
     sliced = Template(variables, (), {}, implied=template.implied)
     sliced.dims = template.dims  # so that data with an axis of time are refused, not batched
     sliced.counting = template.counting

@@ -6,6 +6,7 @@ from typing import Any
 
 from factorgraph.engine import tree
 from factorgraph.engine.program import Access, Edge, Repeat, Send, Step
+from factorgraph.indexes.axes import untimed
 from factorgraph.variables import TIME
 
 
@@ -34,7 +35,8 @@ class Rings:
     ) -> None:
         self._names, self._constants, self._batch, self._window = rows, constants, batch, window
         self._edges = {
-            edge: replace(edge, dims=(TIME, *_untimed(edge)), ring={TIME: depth}) for edge in rows
+            edge: replace(edge, dims=(TIME, *untimed(edge.dims)), ring={TIME: depth})
+            for edge in rows
         }
         #: Data that are read at one fixed step, and so outlive their ring, by name and step.
         self.pinned: dict[tuple[str, int], Edge] = {}
@@ -64,10 +66,6 @@ class Rings:
         edge = access.edge
         at = dict(zip(edge.dims, map(self._access, access.positions), strict=True))
         if edge in self._names and isinstance(step := at.get(TIME), int):
-            held = replace(edge, name=f"{edge.name} at time {step}", dims=_untimed(edge))
+            held = replace(edge, name=f"{edge.name} at time {step}", dims=untimed(edge.dims))
             return self.pinned.setdefault((self._names[edge], step), held).at(at)
         return self[edge].at(at)
-
-
-def _untimed(edge: Edge) -> tuple[str, ...]:
-    return tuple(dim for dim in edge.dims if dim != TIME)

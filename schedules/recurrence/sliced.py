@@ -9,6 +9,7 @@ from factorgraph.data.problem import Problem
 from factorgraph.engine import tree
 from factorgraph.engine.program import Access
 from factorgraph.errors import GraphError
+from factorgraph.indexes.axes import untimed
 from factorgraph.layout.sliced.answers import Answer, Arrangement
 from factorgraph.layout.sliced.grounding import Shape
 from factorgraph.layout.sliced.messages import Joint
@@ -154,7 +155,7 @@ def real_readings(port_inputs: PortInputs) -> tuple[list[Access], list[Access]]:
 
 
 def _readout(problem: Problem, answer: Answer) -> Readout:
-    batch, own = answer.grounding.batch, (dim for dim in answer.over if dim != TIME)
+    batch, own = answer.grounding.batch, untimed(answer.over)
     dims = tuple(dict.fromkeys((*problem.batch, *own, *batch)))
     edges = [answer.edges[query] for query in answer.queries]
     return Readout(dims, edges, functools.partial(_gather, answer, dims))

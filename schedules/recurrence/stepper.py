@@ -17,6 +17,7 @@ from factorgraph.engine.runner import LONGEST_COMPILED, MANY_SENDS
 from factorgraph.engine.tracing.trace import TraceError
 from factorgraph.engine.tree import Tree
 from factorgraph.errors import DataError
+from factorgraph.indexes.axes import untimed
 from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.recurrence.packing import Packing
 from factorgraph.schedules.recurrence.program import FOREVER, P
@@ -227,7 +228,7 @@ class Stepper(Generic[P]):
                 recent = [self.slots[k % depth][name] for k in range(max(t + 2 - depth, 0), t + 1)]
                 for earlier, later in itertools.pairwise(recent):
                     np.copyto(later, earlier, where=np.isnan(later))
-                dims = (*problem.batch, *(dim for dim in variable.over if dim != TIME))
+                dims = (*problem.batch, *untimed(variable.over))
                 latest = recent[-1].copy()
                 for row in future:
                     row.setdefault(name, Series(latest, dims) if dims else latest)

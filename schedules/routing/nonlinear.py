@@ -55,9 +55,7 @@ def needs_a_search(problem: Problem) -> bool:
     Matching moments needs proper beliefs, and around loops it counts readings twice. A mode with
     Laplace's approximation does neither.
     """
-    template = problem.template
-    variables = template.variables.items()
-    hidden = {v for name, v in variables if v.kind != "input" and not problem.settled(name)}
+    template, hidden = problem.template, set(problem.unknown)
     factors = [f for f in template.factors if any(ref.variable in hidden for ref in f.refs)]
     curved = [f for f in factors if not f.linear and not f.has.second_order]
     if not (curved and all(f.has.tangent for f in curved)):

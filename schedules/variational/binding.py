@@ -51,9 +51,7 @@ class SweepTask:
         template = problem.template
         # A member that known states pick is tallied as one that hidden states pick.
         problem = problem.uncertain([*starts.selectors(problem), *(r.variable.name for r in about)])
-        plates = [
-            problem.axes.sizes[d] for n in template.random for d in template.variables[n].over
-        ]
+        plates = [problem.axes.shape(template.variables[name].over) for name in template.random]
 
         def reduce() -> tuple[dict[str, RandomParameter], Any]:
             parameters = parameters_of(problem)

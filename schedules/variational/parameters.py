@@ -119,7 +119,7 @@ class RandomParameter:
 
     def belief(self, values: Conjugate, batch: Sequence[str], axes: Axes) -> "ParameterBelief":
         """Label a belief whose arrays lead with the batch and then the members."""
-        lead = (*(axes.sizes[dim] for dim in batch), *self.plates.values())
+        lead = (*axes.shape(batch), *self.plates.values())
         values = tree.apply(lambda x: x.reshape(lead + x.shape[len(batch) + 1 :]), values)
         return ParameterBelief((*batch, *self.plates), axes, self.name, values, self._roles)
 

@@ -179,10 +179,10 @@ class VariationalBinding(Binding):
         self, problem: Problem, priors: Mapping[str, Conjugate], logs: Mapping[str, np.ndarray]
     ) -> dict[Edge, Tree]:
         """Return the priors, and the log weights that selectors have in the first sweep."""
-        sweeps, sizes = self.sweeps, problem.axes.sizes
+        sweeps = self.sweeps
         given: dict[Edge, Tree] = {sweeps.learners[name].prior: priors[name] for name in priors}
         for name, edge in sweeps.starts.items():
-            shape = (*(sizes[dim] for dim in edge.dims), *edge.like.shape)
+            shape = (*problem.axes.shape(edge.dims), *edge.like.shape)
             given[edge] = np.broadcast_to(logs.get(name, 0.0), shape)
         return given
 

@@ -36,7 +36,7 @@ def selectors(problem: Problem) -> list[str]:
 
 def given(problem: Problem, variable: Variable, start: Any) -> np.ndarray:
     """Return the log of starting responsibilities (over..., states), or of hard state codes."""
-    lead = tuple(problem.axes.sizes[dim] for dim in variable.over)
+    lead = problem.axes.shape(variable.over)
     roles = [*map(problem.axes.along, variable.over), problem.template.along(variable.name)]
     try:
         found = Labelled.of(start, roles)
@@ -67,9 +67,8 @@ def drawn(
 
     Each member of a batch starts as it would alone, and so as it would in any chunk.
     """
-    sizes = problem.axes.sizes
     for v in variables:
-        count = v.size * math.prod(sizes[dim] for dim in (*problem.batch, *v.over))
+        count = v.size * math.prod(problem.axes.shape((*problem.batch, *v.over)))
         memory.require(24 * count, f"The start for {v.name!r}", "Use less data, or fewer states.")
 
     def start(at: tuple[int, ...]) -> Any:
@@ -98,8 +97,7 @@ def seeded(
     States that their priors or some labels already tell apart get only a nudge, since clusters
     would come in an order of their own.
     """
-    dims = variable.over
-    lead = tuple(problem.axes.sizes[dim] for dim in dims)
+    dims, lead = variable.over, problem.axes.shape(variable.over)
     if _nudged(problem, variable, priors):
         return np.log(rng.uniform(0.9, 1.1, (*lead, variable.size)))
     columns = []

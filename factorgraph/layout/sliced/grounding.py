@@ -62,6 +62,11 @@ class Shape(NamedTuple):
         rest = [dim for dim in template.dims if dim != along and dim not in independent]
         return cls(along, (*problem.batch, *independent), tuple((dim, sizes[dim]) for dim in rest))
 
+    @classmethod
+    def over_time(cls, problem: Problem) -> "Shape":
+        """Scan time, and write every plate out."""
+        return cls(TIME, problem.batch, tuple(problem.plates.items()))
+
 
 def _roles(template: Template) -> tuple[list[str], list[str]]:
     refs = [ref for each in template.refs.values() for ref in each]

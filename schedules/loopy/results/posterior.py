@@ -79,8 +79,7 @@ class LoopyPosterior(Posterior):
     def sample(self, n: int | None = None, seed: Any = None) -> "dict[str, xr.DataArray]":
         """Draw from the Gaussian beliefs, in a graph without time or unknown states."""
         problem, state = self.problem, self._state
-        variables, sites = problem.template.variables, state.layout.sites
-        hidden = [v for k, v in variables.items() if v.kind != "input" and not problem.settled(k)]
+        hidden, sites = problem.unknown, state.layout.sites
         if TIME in problem.sizes or any(variable.kind == "discrete" for variable in hidden):
             return super().sample(n, seed)
         for cluster in np.flatnonzero(state.improper[0])[:1]:

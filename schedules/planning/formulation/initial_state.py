@@ -10,6 +10,7 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.errors import DataError, UnknownNameError
+from factorgraph.indexes.axes import untimed
 from factorgraph.indexes.matching import Labelled, MismatchError
 from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.layout.sliced.messages import averaged, shape
@@ -74,7 +75,7 @@ def described(stage: Stage, given: Any, problem: Problem) -> list[PartialBelief]
             axis = value.components if isinstance(value, GaussianBelief) else value.states[0]
             partials.append(_matched(partial, {slot: axis.labels}, template))
             continue
-        plates = [dim for dim in template.variables[slot.name].over if dim != TIME]
+        plates = untimed(template.variables[slot.name].over)
         roles = [*map(problem.axes.along, plates), template.along(slot.name)]
         found = Labelled.of(value, roles)
         rank = found.array.ndim if plates else 1

@@ -31,7 +31,7 @@ def about(task: Task, slots: Sequence[Slot]) -> list[initial_state.PartialBelief
     data, stage = dict(task.given), task.stage
     for name in stage.decided:
         variable = task.template.variables[name]
-        sizes = [task.sizes[dim] for dim in variable.over]
+        sizes = task.axes.shape(variable.over)
         real = variable.kind != "discrete"
         zeros = np.zeros((*sizes, variable.size)) if real else np.zeros(sizes, int)
         data[name] = Series(zeros, variable.over, {})

@@ -15,6 +15,7 @@ from factorgraph.errors import DataError, FileError, GraphError, ScheduleError
 from factorgraph.expressions import Affine, Coefficient, Operation
 from factorgraph.factor import Factor
 from factorgraph.graph import Graph, require_graph
+from factorgraph.indexes.axes import untimed
 from factorgraph.indexes.matching import Labelled, MismatchError
 from factorgraph.layout.sliced.grounding import Slot
 from factorgraph.options import require_count
@@ -90,14 +91,13 @@ class Task(Problem):
             raise ScheduleError(f"The discount must be above 0 and at most 1, not {discount!r}.")
         template = TemplateWithCosts.of(graph)
         names, given = decided_names(template, decided), read_series(template, data)
-        arrays: list[Any] = [*given.values(), *(which.values for _, which in template.labelled)]
-        timed = any(TIME in each.dims for each in arrays)
+        timed = template.timed_arrays or any(TIME in each.dims for each in given.values())
         length = {} if timed else {TIME: max(horizon, template.reach.get(TIME, (1,))[0])}
         problem = Problem.read(
             template, given, {**length, **(sizes or {})}, parameters, compiled=compiled
         )
         _check_data(problem, names, horizon if now is None else None)
-        plates = tuple((dim, n) for dim, n in problem.sizes.items() if dim != TIME)
+        plates = tuple(problem.plates.items())
         stage = template.bound((names, problem.form, plates), lambda: Stage(problem, names))
         if endless:
             _require_steady(problem, stage)
@@ -162,12 +162,6 @@ class Task(Problem):
         """Tell whether this task differs from another only in its start."""
         return self.numbers is other.numbers and self.values is other.values and self.timeless
 
-    def changed(self, **fields: Any) -> "Task":
-        """Return a copy with other values for some fields, far sooner than `replace` would."""
-        found = object.__new__(Task)
-        vars(found).update(vars(self), **fields)
-        return found
-
     def clipped(self, inputs: np.ndarray) -> np.ndarray:
         """Return inputs (..., m) moved to within the limits."""
         return np.clip(inputs, *self.limits) if self.limits else inputs
@@ -217,7 +211,7 @@ class Task(Problem):
             rows: Any = np.zeros((1, slot.size)) if slot in stage.inputs else np.zeros(1, int)
             if slot.name in given:
                 each = given[slot.name]
-                plates = [dim for dim in each.dims if dim != TIME]
+                plates = untimed(each.dims)
                 rows = np.moveaxis(each.array, each.dims.index(TIME), len(plates))
                 rows = self.axes.ordered(rows, plates, each.coords, f"the guess for {slot.name!r}")
                 rows = np.moveaxis(rows, len(plates), 0)[:, *slot.member]

@@ -62,8 +62,7 @@ class Stage:
 
     def __init__(self, problem: Problem, decided: Sequence[str]) -> None:
         template = problem.template
-        plates = tuple((dim, n) for dim, n in problem.sizes.items() if dim != TIME)
-        self.grounding = grounding = Grounding(problem, Shape(TIME, (), plates), ENDLESS)
+        self.grounding = grounding = Grounding(problem, Shape.over_time(problem), ENDLESS)
         self.decided = tuple(decided)
         acts = [slot for name in decided for slot in grounding.slots(template.variables[name])]
         costs = [each for each in grounding.instances if each.factor.planning_only]
@@ -151,13 +150,14 @@ class Stage:
     @functools.cached_property
     def timeless(self) -> bool:
         """Whether no array has an axis of time, and no cost is pinned to a step from the start."""
-        timed = any(TIME in which.values.dims for _, which in self.grounding.template.labelled)
         pins = [
             ref.step
             for each in (*self.costs, *self.constraints)
             for ref in each.instance.factor.refs
         ]
-        return not timed and all(pin is None or pin < 0 for pin in pins)
+        return not self.grounding.template.timed_arrays and all(
+            pin is None or pin < 0 for pin in pins
+        )
 
     @functools.cached_property
     def essential(self) -> list[Slot]:

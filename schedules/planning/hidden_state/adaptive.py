@@ -47,8 +47,7 @@ class BelievedGraph:
         self._decided = decided_names(template, decided)
         self._variables = {k: v for k, v in template.variables.items() if v.kind != "random"}
         self._readers: list[BelievedReader] = []
-        arrays = [which.values for _, which in template.labelled]
-        length = {} if any(TIME in x.dims for x in arrays) else {TIME: 64}
+        length = {} if template.timed_arrays else {TIME: 64}
         self._sizes = _plate_sizes(template, {**length, **(sizes or {})})
         factors: list[Factor] = []
         for factor in template.all_factors:
@@ -69,7 +68,7 @@ class BelievedGraph:
                 found = {MEAN: _cases(mean, root, doubt, pushed), ROOT: root}
             for port, values in found.items():
                 numbers[factor.ports[port]] = _laid_out(values, parameter)
-        return task.changed(numbers=numbers, learned=True)
+        return task.replaced(numbers=numbers, learned=True)
 
     def excited(
         self, task: Task, beliefs: Any, decision: Decision, rng: np.random.Generator

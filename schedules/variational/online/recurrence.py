@@ -279,7 +279,7 @@ def _take_frontier(
 ) -> None:
     """Go on from a snapshot's step `t`. Readings that are now hidden become certain beliefs."""
     (old, source), (new, target), problem = theirs, ours, last.problem
-    batch = [problem.axes.sizes[dim] for dim in problem.batch]
+    batch = problem.batch_shape
 
     def value(slot: Slot) -> np.ndarray:
         step = t - (slot.lag or 0)

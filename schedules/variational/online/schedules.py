@@ -97,9 +97,8 @@ class Online(Schedule):
                 if name not in template.random:
                     raise UnknownNameError("random parameter", name, template.random)
         structure = self._structure(template.random)
-        plates = [problem.axes.sizes[dim] for dim in template.dims if dim != "time"]
         try:
-            key = (structure, role, str(asked), problem.form, *plates)
+            key = (structure, role, str(asked), problem.form, *problem.plates.values())
             return template.bound(key, lambda: structure._updates(problem, role, asked))
         except CannotStretchError:
             raise ScheduleError(f"The steps of this graph never settle under {self}.") from None

@@ -42,10 +42,8 @@ class SeriesBinding(Binding):
         updates, blanks = self.updates, {}
         for name in updates.grounding.observed.keys() - problem.values.keys():
             variable = problem.template.variables[name]
-            shape = [problem.axes.sizes[dim] for dim in variable.over]
-            blanks[name] = np.full(
-                shape + [variable.size] * (variable.kind != "discrete"), blank(variable)
-            )
+            own = (variable.size,) * (variable.kind != "discrete")
+            blanks[name] = np.full(problem.axes.shape(variable.over) + own, blank(variable))
         whole = problem.with_values(blanks, ())
         constants = updates.constants(problem, self.how)
         workspace = self.runner.workspace(

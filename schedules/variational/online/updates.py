@@ -353,6 +353,4 @@ def _timeline(problem: Problem, asked: Questions) -> Timeline:
     if late := [ref for ref in refs if (ref.step or 0) < 0]:
         raise GraphError(f"Online learning has no last step, so it cannot read {late[0]}.")
     pivot = 2 * ends([*refs, *(ref for group in asked for ref in group)])[0] + 3
-    plates = [dim for dim in template.dims if dim != TIME]
-    shape = Shape(TIME, problem.batch, tuple((dim, problem.axes.sizes[dim]) for dim in plates))
-    return Timeline(shape, pivot + 2, pivot)
+    return Timeline(Shape.over_time(problem), pivot + 2, pivot)

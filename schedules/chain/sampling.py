@@ -18,6 +18,7 @@ from factorgraph.errors import DataError
 from factorgraph.layout.sliced import timeline
 from factorgraph.layout.sliced.grounding import Grounding, Instance
 from factorgraph.layout.sliced.port_inputs import PortInputs
+from factorgraph.layout.sliced.slices import changes
 from factorgraph.layout.sliced.timeline import Timeline
 from factorgraph.layout.walk import parents_first
 from factorgraph.options import generator
@@ -146,12 +147,7 @@ class Ancestral:
             replace(problem, observed={**problem.observed, **self._drawn}), line.shape, line.length
         )
         self._port_inputs, self._noise = PortInputs(self._grounding), dict[Instance, Edge]()
-        cuts = {
-            0,
-            1,
-            line.length,
-            *(t for each in hidden.instances for t in (each.steps.start, each.steps.stop)),
-        }
+        cuts = changes(hidden.instances, line.length)
         steps: list[Step] = []
         for start, stop in itertools.pairwise(sorted(cut for cut in cuts if cut <= line.length)):
             order = _drawing_order(hidden, start, partly)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.linalg import spans
 from factorgraph.engine.program import Edge
 from factorgraph.engine.tree import Spec, Tree
 from factorgraph.engine.wiring import Derived, Sender, wire
@@ -38,18 +37,7 @@ class Phases(Slicer):
     """Cuts a series into phases. A particle holds every slot, so nothing is grouped or merged."""
 
     def _slice(self, t: int, before: Frontier) -> Slice:
-        grounding, needed = self.grounding, self._needed(t)
-        reals = tuple(slot for slot in needed if grounding.is_real(slot))
-        return Slice(
-            range(t, t + 1),
-            before,
-            Frontier(tuple(slot for slot in needed if slot not in reals), reals),
-            tuple(slot for slot in self._current if slot.lag == 0 or t == 0),
-            tuple(slot for slot in self._pins if slot.pin == t),
-            tuple(each for each in grounding.instances if t in each.steps),
-            (),
-            tuple(query for query in self.queries if t in query.steps),
-        )
+        return self._ungrouped(t, before)
 
 
 class ParticleInputs(PortInputs):
@@ -155,7 +143,7 @@ class ParticleWork(Sender):
         for i, slot in enumerate(before.discretes):
             self.codes[slot] = Derived(lambda cloud, i=i: cloud.codes[i][lead], cloud)
         whole = Derived(lambda c: Gaussian.of(c.mean[lead], {PAST: c.root[lead]}), cloud)
-        for slot, span in spans({slot: slot.size for slot in before.reals}).items():
+        for slot, span in before.spans.items():
             self.vectors[slot] = Derived(operator.itemgetter(span), whole)
 
     def _arrive(self, slot: Slot, value: Any) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from factorgraph import memory
@@ -140,8 +140,7 @@ class Slicer:
     def phases(self) -> list[Slice]:
         """Return the distinct slices in order, each with the steps that it covers."""
         length = self.grounding.length
-        cuts = {0, 1, length}
-        cuts |= {t for user in self._users for t in (user.steps.start, user.steps.stop)}
+        cuts = changes(self._users, length)
         for slot, stop in self._pins.items():
             cuts |= {slot.pin or 0, (slot.pin or 0) + 1, stop - 1 if stop < length else stop}
         found, frontier = [], Frontier()
@@ -153,25 +152,36 @@ class Slicer:
                 frontier, start = one.after, end
         return found
 
-    def _slice(self, t: int, before: Frontier) -> Slice:
-        grounding = self.grounding
-        active = [each for each in grounding.instances if t in each.steps]
-        queries = tuple(query for query in self.queries if t in query.steps)
-        fresh = tuple(slot for slot in self._current if slot.lag == 0 or t == 0)
-        aliases = tuple(slot for slot in self._pins if slot.pin == t)
-        needed = self._needed(t)
+    def _ungrouped(self, t: int, before: Frontier) -> Slice:
+        """Return a step's slice with no cliques and no modes: every instance is among `tables`."""
+        grounding, needed = self.grounding, self._needed(t)
         reals = tuple(slot for slot in needed if grounding.is_real(slot))
-        discretes = tuple(slot for slot in needed if slot not in reals)
-        gaussian = [each for each in active if each.reals or not each.factor.has.log_density]
-        found = cliques(grounding, gaussian, queries, fresh, aliases, before, reals)
+        return Slice(
+            range(t, t + 1),
+            before,
+            Frontier(tuple(slot for slot in needed if slot not in reals), reals),
+            tuple(slot for slot in self._current if slot.lag == 0 or t == 0),
+            tuple(slot for slot in self._pins if slot.pin == t),
+            tuple(each for each in grounding.instances if t in each.steps),
+            (),
+            tuple(query for query in self.queries if t in query.steps),
+        )
+
+    def _slice(self, t: int, before: Frontier) -> Slice:
+        one = self._ungrouped(t, before)
+        discretes, reals = one.after.discretes, one.after.reals
+        gaussian = [each for each in one.tables if each.reals or not each.factor.has.log_density]
+        found = cliques(
+            self.grounding, gaussian, one.queries, one.fresh, one.aliases, before, reals
+        )
         after = Frontier(discretes)
         for clique in found:
             if clique.carried and reals:
                 modes = self._kept_modes(clique.modes, discretes)
                 after = Frontier(union(discretes, modes), reals, modes, clique.flat)
             self._require_room(clique, after.modes if clique.carried else (), t)
-        tables = tuple(each for each in active if each not in gaussian)
-        return Slice(range(t, t + 1), before, after, fresh, aliases, tables, found, queries)
+        tables = tuple(each for each in one.tables if each not in gaussian)
+        return replace(one, after=after, tables=tables, cliques=found)
 
     def _needed(self, t: int) -> list[Slot]:
         """Return the slots that later slices read. Lags from before the start are padding."""
@@ -225,6 +235,11 @@ class Slicer:
                 f"At step {t}, reducing {components:,} Gaussians by {self.collapse}",
                 "Keep fewer. A few dozen are usually enough.",
             )
+
+
+def changes(users: Iterable[Instance | Query], length: int) -> set[int]:
+    """Return the ends of a series and of its first step, and where any user starts or stops."""
+    return {0, 1, length, *(t for user in users for t in (user.steps.start, user.steps.stop))}
 
 
 def _order(slot: Slot) -> tuple[str, tuple[int, ...], int, int]:

@@ -21,6 +21,7 @@ from factorgraph.layout.sliced.answers import Answer, Arrangement
 from factorgraph.layout.sliced.families import SlotNaming
 from factorgraph.layout.sliced.grounding import Grounding, Instance, Slot
 from factorgraph.layout.sliced.messages import shape
+from factorgraph.layout.sliced.slices import changes
 from factorgraph.layout.wrapper import layers
 from factorgraph.messages.conjugate import Conjugate
 from factorgraph.messages.discrete import Axes, agrees, align
@@ -118,8 +119,7 @@ class BranchingUpdates(Updates):
         if how.merge is not None or how.retire is not None:
             like = {"steps": Spec((count, self.chain.size))}
             self._usage = Edge("use of states", like, problem.batch, view=BY_HYPOTHESIS)
-        users = [*grounding.instances, *self.decisions]
-        cuts = {0, 1, *(t for each in users for t in (each.steps.start, each.steps.stop))}
+        cuts = changes([*grounding.instances, *self.decisions], self.line.length)
         self.bodies = [(t, self._step(t)) for t in sorted(cuts - {self.line.length})]
 
     def constants(self, problem: Problem, how: Any) -> dict[Edge, Tree]:

@@ -66,6 +66,11 @@ class Gaussian(Record):
         return cls(mean, dict(roots or {}), Extent(abs(mean), sizes, spread), dict(flat or {}))
 
     @classmethod
+    def standard(cls, size: int, source: Hashable = OWN) -> "Gaussian":
+        """Return a standard normal source itself. A vector's root on it is a slope by it."""
+        return cls.of(np.zeros(size), {source: np.eye(size)})
+
+    @classmethod
     def noise(cls, cov: Array) -> "Gaussian":
         """Return a rule's own zero-mean noise, of any rank."""
         return cls.of(np.zeros(cov.shape[-1]), {OWN: linalg.root(cov)})

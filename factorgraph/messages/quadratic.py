@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.engine.tree import Array
-from factorgraph.messages.gaussian import OWN, Gaussian, total
+from factorgraph.messages.gaussian import Gaussian, total
 
 
 class Quadratic(NamedTuple):
@@ -63,8 +63,7 @@ class Quadratic(NamedTuple):
 
 def weighed(error: Gaussian, weight: Array) -> Gaussian:
     """Return the reading whose being zero has a likelihood of ``exp(-error' weight error / 2)``."""
-    noise = Gaussian.of(np.zeros(error.size), {OWN: np.eye(error.size)})
-    return error.times(linalg.root(weight)) + noise
+    return error.times(linalg.root(weight)) + Gaussian.standard(error.size)
 
 
 def square(values: Array, rank: int, n: int) -> Array:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from factorgraph.data.problem import Problem
+from factorgraph.engine.linalg import spans
 from factorgraph.errors import GraphError
 from factorgraph.graph import Graph, require_graph
 from factorgraph.labels import Axis, labelled
@@ -204,9 +205,8 @@ def _matrices(template: Template, sizes: Any, parameters: Any, gap: float | None
             raise GraphError(f"Nothing says how {slot} comes about at each step. Give it a factor.")
         state += [slot.older(lag) for lag in range(slot in inputs, max([0, *lags]) + 1)]
     n, size = (sum(slot.size for slot in x) for x in (state, state + inputs))
-    unit, values, start = Gaussian.of(np.zeros(size), {"known": np.eye(size)}), {}, 0
-    for slot in state + inputs:
-        values[slot], start = unit[start : start + slot.size], start + slot.size
+    unit = Gaussian.standard(size, "known")
+    values = {slot: unit[at] for slot, at in spans({x: x.size for x in state + inputs}).items()}
 
     def value(slot: Slot) -> Any:
         if slot.name == GAP:

@@ -22,7 +22,7 @@ from factorgraph.layout.sliced.port_inputs import PortInputs
 from factorgraph.layout.wrapper import Wrapper, layers, zero_reading
 from factorgraph.messages.conjugate import Conjugate
 from factorgraph.messages.discrete import Axes
-from factorgraph.messages.gaussian import OWN, Gaussian, end_to_end, gaussian
+from factorgraph.messages.gaussian import Gaussian, end_to_end, gaussian
 from factorgraph.schedules.variational.parameters import RandomParameter
 from factorgraph.template import Template
 from factorgraph.variables import SWEEP, Ref, Variable, is_random
@@ -152,7 +152,7 @@ def expected_factor(factor: Factor) -> ExpectedFactor | None:
 
 def half_square(vector: Gaussian) -> Gaussian:
     """Return the vector whose log density at zero is ``-|vector|^2 / 2``, with no constant."""
-    noisy = vector + Gaussian.of(np.zeros(vector.size), {OWN: np.eye(vector.size)})
+    noisy = vector + Gaussian.standard(vector.size)
     return noisy.scaled(np.full(1, 1 / math.sqrt(2 * math.pi)))
 
 

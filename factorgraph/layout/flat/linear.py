@@ -41,7 +41,7 @@ def residual(
     values |= zip(modes, np.indices((1, *(sizes[c] for c in modes)), sparse=True)[1:], strict=True)
     reals = [c for c, discrete in enumerate(group.discrete) if not discrete]
     for c in set(reals) - set(known):
-        values[c] = Gaussian.of(np.zeros(sizes[c]), {c: np.eye(sizes[c])})
+        values[c] = Gaussian.standard(sizes[c], c)
     ports = group.ports([values[c] for c in range(len(sizes))], numbers, 1 + len(modes))
     with np.errstate(all="ignore"):
         value = ports[factor.positive] if factor.positive else prediction_error(factor, ports)

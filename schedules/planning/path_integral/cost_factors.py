@@ -152,7 +152,7 @@ def ports_with_inputs(
     factor: Factor, values: list[Any], inputs: Mapping[str, slice], size: int
 ) -> dict[str, Any]:
     """Return a factor's ports from its atoms' values, with the `inputs` as the source `INPUT`."""
-    unit = Gaussian.of(np.zeros(size), {INPUT: np.eye(size)})
+    unit = Gaussian.standard(size, INPUT)
     supply = (
         unit[inputs[atom.variable.name]] if _is_real(atom) and atom.variable.name in inputs else x
         for atom, x in zip(port_atoms(factor), values, strict=True)

@@ -123,7 +123,9 @@ class HiddenReals:
         while waiting:
             each, new = _next(waiting, step.reals)
             waiting.remove(each)
-            unknown = {x: Derived(functools.partial(_unknown, x.size)) for x in new}
+            unknown = {
+                x: Derived(functools.partial(Gaussian.standard, x.size, UNKNOWN)) for x in new
+            }
             ports, name = inputs.ports(each, modes, step.reals | unknown), self.names[each]
             if reader := expected_factor(each.factor):
                 step.beliefs[name] = ports[reader.port]
@@ -197,10 +199,6 @@ def _undefined(slot: Slot, t: int | None) -> ScheduleError:
         f"Hypotheses predict each hidden real from one factor, but none gives the whole of {slot}"
         f"{'' if t is None else f' at step {t}'}. Give it a prior for its first steps, or data."
     )
-
-
-def _unknown(size: int) -> Gaussian:
-    return Gaussian.of(np.zeros(size), {UNKNOWN: np.eye(size)})
 
 
 def _error(factor: Factor, name: str, ports: Mapping[str, Any]) -> Gaussian:

@@ -5,7 +5,13 @@ import contextvars
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+def abridged(things: Any, most: int, written: Callable[[Any], str] = str) -> str:
+    """Return the first few of a sequence for a message, and an ellipsis if there are more."""
+    return ", ".join(map(written, things[:most])) + ", ..." * (len(things) > most)
 
 
 class FactorGraphError(Exception):
@@ -26,7 +32,7 @@ class UnknownNameError(FactorGraphError, KeyError):
     def __init__(self, kind: str, name: object, known: Iterable[object], where: str = "") -> None:
         names = [str(each) for each in known]
         near = difflib.get_close_matches(str(name), names, n=1)
-        listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+        listed = abridged(names, 12, repr)
         hint = f" Did you mean {near[0]!r}?" if near and near[0] != str(name) else ""
         super().__init__(f"There is no {kind} {name!r}{where}.{hint} Known: {listed or 'none'}.")
         self._given = (kind, name, names, where)

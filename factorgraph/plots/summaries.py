@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.errors import FactorGraphError
+from factorgraph.errors import FactorGraphError, abridged
 from factorgraph.plots.tables import written
 
 
@@ -47,5 +47,4 @@ def _quality(result: Any, inexact: str) -> str:
 
 
 def _listed(values: Any) -> str:
-    each = np.ravel(values)
-    return ", ".join(map(written, each[:6])) + ", ..." * (len(each) > 6)
+    return abridged(np.ravel(values), 6, written)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.errors import GraphError, ImproperError, ScheduleError
+from factorgraph.errors import GraphError, ImproperError, ScheduleError, abridged
 from factorgraph.factor import Factor
 from factorgraph.indexes.axes import Axes
 from factorgraph.labels import side_by_side
@@ -214,8 +214,7 @@ class Posterior(Predicting, ABC):
 
     def __repr__(self) -> str:
         quality = "exact" if self.exact else "approximate" if self.converged else "not converged"
-        names = list(self)
-        return f"Posterior ({quality}) over {', '.join(names[:12])}{', ...' * (len(names) > 12)}"
+        return f"Posterior ({quality}) over {abridged(list(self), 12)}"
 
     def _repr_html_(self) -> str:
         from factorgraph.plots import notebook

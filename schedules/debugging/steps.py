@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.engine.program import Edge
-from factorgraph.errors import ScheduleError
+from factorgraph.errors import ScheduleError, abridged
 from factorgraph.schedules.debugging.titles import Heading, Titles, is_bookkeeping
 from factorgraph.stepping.cursor import Cursor, Sent
 from factorgraph.stepping.messages import Message
@@ -220,7 +220,7 @@ def described(message: "xr.Dataset") -> list[str]:
     for dim, labels in message.indexes.items():
         twin = str(dim).endswith("_") and str(dim)[:-1] in message.dims
         if not twin and list(labels) != list(range(len(labels))):
-            lines.append(f"{dim}: {', '.join(map(str, labels[:12]))}{', ...' * (len(labels) > 12)}")
+            lines.append(f"{dim}: {abridged(labels, 12)}")
     for name, array in message.items():
         dims = [str(dim) for dim in array.dims if not str(dim).startswith(f"{name}_")]
         head = f"{name}({', '.join(dims)}) = " if dims else f"{name} = "

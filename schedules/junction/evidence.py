@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from factorgraph.data.problem import Problem
+from factorgraph.errors import abridged
 from factorgraph.layout.flat import Group, Sites
 from factorgraph.messages.angles import wrapped
 
@@ -93,8 +94,8 @@ class Evidence(NamedTuple):
             elif not np.isnan(values := self.readings[member, layout.cells_at(site)]).all():
                 found.append(layout.name(site) + f" = {values.tolist()}" * (len(values) <= 4))
             if len(found) > 12:
-                return ", ".join(found[:12]) + ", ..."
-        return ", ".join(found)
+                break
+        return abridged(found, 12)
 
 
 class Pattern(NamedTuple):

@@ -14,6 +14,7 @@ from factorgraph.engine.program import Edge, Program, Scan, Send, Step
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec, Tree, apply
 from factorgraph.engine.workspace import Workspace
+from factorgraph.errors import abridged
 from factorgraph.layout.flat import names
 from factorgraph.messages import rows
 from factorgraph.messages.gaussian import Moments
@@ -123,7 +124,7 @@ class Sends:
         return np.concatenate([np.empty((batch, 0)), *(x.reshape(batch, -1) for x in found)], 1)
 
     def _names(self, sites: Sequence[int]) -> str:
-        return ", ".join([*map(self.plan.layout.name, sites[:8]), *["..."] * (len(sites) > 8)])
+        return abridged(sites, 8, self.plan.layout.name)
 
     def _table(self, number: int) -> Edge:
         tree = self.plan.tree

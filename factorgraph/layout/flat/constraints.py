@@ -12,7 +12,7 @@ from scipy import sparse
 
 from factorgraph.data.problem import Problem
 from factorgraph.engine import linalg
-from factorgraph.errors import ImpossibleEvidenceError
+from factorgraph.errors import ImpossibleEvidenceError, abridged
 from factorgraph.layout.flat.graph import Flat
 from factorgraph.layout.flat.linear import residual
 from factorgraph.layout.flat.sites import batch_place
@@ -80,7 +80,7 @@ def _checked(problem: Problem) -> bool:
         raise ImpossibleEvidenceError(
             f"The constraints are impossible{batch_place(problem, source[chosen[0], 2])}: no "
             f"values of {', '.join(map(flat.sites.name, sites))}{', ...' * (len(chosen) > 6)} meet "
-            f"{', '.join(names[:6])}{', ...' * (len(names) > 6)} together. Check them and the "
+            f"{abridged(names, 6)} together. Check them and the "
             "data, or soften one with noise, as Probit does."
         )
     with_data = np.repeat(observed, np.where(flat.sites.discrete, 0, flat.sites.size))

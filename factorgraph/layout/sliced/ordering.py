@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from factorgraph import memory
+from factorgraph.errors import abridged
 from factorgraph.layout.elimination_order import CURE, search
 from factorgraph.messages.discrete import Axes, union
 
@@ -51,6 +52,6 @@ def require_room(axes: Axes) -> None:
     """Refuse a table over `axes` that, with its working copies, would not fit."""
     memory.require(
         64 * math.prod(axis.size for axis in axes),
-        f"A joint table over {', '.join(map(str, axes[:8]))}{', ...' * (len(axes) > 8)}",
+        f"A joint table over {abridged(axes, 8)}",
         CURE,
     )

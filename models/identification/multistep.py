@@ -6,6 +6,7 @@ The mean path of the gated model follows, with v the inputs and a one::
     y[t] = sensor @ [x[t], v[t]]
 """
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -14,17 +15,41 @@ import scipy.linalg
 
 from factorgraph.models.identification.episodes import Episodes
 from factorgraph.models.identification.local import NEVER
-from factorgraph.models.identification.prediction_error import EXACT, Equations, levenberg_marquardt
+from factorgraph.models.identification.prediction_error import (
+    EXACT,
+    Equations,
+    damped_step,
+    levenberg_marquardt,
+)
 
-#: What the scatter of sampled paths about the mean path counts for, beside that path's errors.
-SCATTER = 0.1
 #: The most runs that cover one sample.
-OVERLAP = 12
-#: The most states at which that scatter is measured.
+OVERLAP = 6
+#: The most states at which the scatter of the modes is measured.
 MOST_STATES = 400
-#: The weight in a refinement's loss of the squared gaps between the modes' lines, and of their
-#: gates, for one sample of data.
-RIDGE, GATE_RIDGE = 0.1, 0.01
+#: The damping of the first step, and the gain in the loss that is too small for another.
+DAMPING, SETTLED = 1e-2, 3e-3
+#: About how many numbers of the Jacobian are made at a time.
+AT_ONCE = 10**6
+
+
+class Penalties(NamedTuple):
+    """What a refinement's loss counts besides the errors of the mean path.
+
+    Attributes
+    ----------
+    scatter
+        The weight of the variance of paths with sampled modes about the mean path.
+    lines, gate
+        The weights of the squared gaps between the modes' entries, for one sample of data.
+    """
+
+    scatter: float
+    lines: float
+    gate: float
+
+
+#: For free runs, whose errors are few and correlated; and for single steps between states.
+IN_RUNS, IN_STEPS = Penalties(0.1, 30.0, 0.01), Penalties(0.5, 0.01, 0.001)
 
 
 class LocalModels(NamedTuple):
@@ -71,17 +96,42 @@ class LocalModels(NamedTuple):
         self, start: np.ndarray, v: np.ndarray, low: np.ndarray, high: np.ndarray
     ) -> np.ndarray:
         """Return ``[x, v]`` (step, run, entry) along mean paths, with states kept in a range."""
-        n = start.shape[1]
-        known = np.concatenate([np.broadcast_to(start, (len(v), *start.shape)), v], -1)
-        for now, after in zip(known, known[1:, :, :n], strict=False):
-            mean = np.vecmat(self.chances(now[:, :n]), self.moves(now))
-            np.minimum(np.maximum(mean, low), high, out=after)
-        return known
+        (modes, n, width), count = self.lines.shape, len(start)
+        # One product gives the logits and the moves. Runs lie on the last axis, for speed.
+        weights = np.zeros((1 + n, modes, width))
+        weights[0][:, [*range(n), -1]], weights[1:] = self.gate, self.lines.swapaxes(0, 1)
+        weights, bounds = weights.reshape(-1, width), (low[:, None], high[:, None])
+        known = np.empty((len(v), width, count))
+        known[0, :n], known[:, n:] = start.T, v.mT
+        for now, after in zip(known, known[1:, :n], strict=False):
+            found = (weights @ now).reshape(1 + n, modes, count)
+            odds = np.exp(found[0] - found[0].max(0))
+            found[0] = 1.0
+            sums = (found * odds).sum(1)
+            np.minimum(np.maximum(sums[1:] / sums[0], bounds[0]), bounds[1], out=after)
+        return np.ascontiguousarray(known.mT)
+
+    def split(self, x: np.ndarray, direction: np.ndarray, count: int) -> "LocalModels":
+        """Return `count` modes, by halving the largest regions of states `x` along a direction."""
+        shares, along = self.chances(x).T + 1e-12, x @ direction
+        largest = np.argsort(-shares.sum(1))[: count - len(shares)]
+        shares = shares[largest] / shares[largest].sum(1, keepdims=True)
+        mean = shares @ along
+        sd = np.sqrt(np.vecdot(shares, (along - mean[:, None]) ** 2)) + 1e-6
+        # Soft borders leave each half some say, and so some slope, everywhere.
+        tilt = np.column_stack([np.outer(1 / sd, direction), -mean / sd])
+        gate = np.vstack([self.gate, self.gate[largest] - tilt])
+        gate[largest] += tilt
+        return LocalModels(np.vstack([self.lines, self.lines[largest]]), gate, self.sensor)
 
     @property
     def entries(self) -> np.ndarray:
         """All the numbers, end to end."""
         return np.concatenate([x.ravel() for x in self])
+
+    def everywhere(self, value: bool) -> "LocalModels":
+        """Return masks of the entries, each with one value."""
+        return LocalModels(*(np.full(x.shape, value) for x in self))
 
     def moved(self, step: np.ndarray) -> "LocalModels":
         """Return the model after a step in its `entries`."""
@@ -127,8 +177,8 @@ class Runs(NamedTuple):
         return (self.y - model.run(self.start, self.v, *limits) @ model.sensor.T)[1:]
 
 
-class RunErrors:
-    """A model's `errors` on some runs, and the `loss` that a refinement lowers.
+class Objective:
+    """What a refinement lowers, for models of one size on some `runs`.
 
     That is the mean log of the outputs' mean square errors. Paths with sampled modes scatter about
     the mean path, and counting some of that keeps the modes alike wherever they overlap.
@@ -137,61 +187,92 @@ class RunErrors:
     ----------
     limits
         The least and the greatest states.
+
+    Attributes
+    ----------
     reach
-        (outputs, n, n): how a change of state adds to each output's mean square error in a run.
+        (outputs, n, n): what the variance of a step adds to each output's mean square error.
     ridge
         The matrix of a quadratic form in the model's entries, which adds to the loss.
     """
 
     def __init__(
-        self,
-        model: LocalModels,
-        runs: Runs,
-        limits: np.ndarray,
-        reach: np.ndarray,
-        ridge: np.ndarray,
+        self, model: LocalModels, runs: Runs, limits: np.ndarray, penalties: Penalties
     ) -> None:
-        self.model, self._limits, self._reach = model, limits, reach
-        self._known, self._seen = model.run(runs.start, runs.v, *limits), ~np.isnan(runs.y)
+        self.runs, self.limits, modes = runs, limits, len(model.lines)
+        self.reach = penalties.scatter * _reach(model, runs.start, len(runs.y) - 1)
+        gaps, shared = (np.eye(modes) - 1 / modes) / runs.samples, model.sensor.size
+        self.ridge = scipy.linalg.block_diag(
+            np.kron(gaps, penalties.lines * np.eye(model.lines[0].size)),
+            np.kron(gaps, penalties.gate * np.eye(model.gate[0].size)),
+            np.zeros((shared, shared)),
+        )
+
+    def minimised(self, model: LocalModels, free: LocalModels) -> LocalModels:
+        """Return a model of lower loss, by steps in the entries that are true in `free`."""
+
+        def judged(trial: LocalModels) -> tuple[float, Callable[[], Equations]]:
+            misses = RunErrors(trial, self)
+            return misses.loss, misses.equations
+
+        return levenberg_marquardt(model, judged, LocalModels.moved, free.entries, DAMPING, SETTLED)
+
+    def promised(self, model: LocalModels) -> float:
+        """Return the loss that the first step from a model is expected to reach."""
+        misses = RunErrors(model, self)
+        matrix, right = misses.equations()
+        return misses.loss - float(right @ damped_step(matrix, right, DAMPING))
+
+
+class RunErrors:
+    """A model's `errors` on the runs of an `Objective`, and its `loss`."""
+
+    def __init__(self, model: LocalModels, objective: Objective) -> None:
+        runs, ridge = objective.runs, objective.ridge
+        self.model, self._objective, self._seen = model, objective, ~np.isnan(runs.y)
+        self._known = model.run(runs.start, runs.v, *objective.limits)
         self.errors = np.where(self._seen, runs.y - self._known @ model.sensor.T, 0.0)
         self._counts = np.maximum(self._seen.sum((0, 1)), 1)
         variances = (self.errors**2).sum((0, 1)) / self._counts + EXACT
-        stride = -(-len(runs.start) // MOST_STATES)
-        self._points = np.hstack([runs.start, runs.v[0]])[::stride]
+        self._points = self._known[0, :: -(-len(runs.start) // MOST_STATES)]
         chances, apart = _apart(model, self._points)
         apart = (np.sqrt(chances)[..., None] * apart).reshape(-1, apart.shape[-1])
-        scatter = (reach * (apart.T @ apart)).sum((1, 2)) / len(chances)
-        self._totals = variances + SCATTER * scatter
-        self._ridge = ridge
+        self._totals = variances + (objective.reach * (apart.T @ apart)).sum((1, 2)) / len(chances)
         self.loss = float(np.log(self._totals).mean() + model.entries @ ridge @ model.entries)
 
     def equations(self) -> Equations:
         """Return the normal equations of a step in all the model's entries."""
-        (lines, _, sensor), known = self.model, self._known
-        n, p = lines.shape[1], len(sensor)
+        ridge, entries = self._objective.ridge, self.model.entries
+        matrix, right = ridge.copy(), -ridge @ entries
+        count = max(AT_ONCE // (self._known[1:, 0].size * len(entries)), 32)
+        parts = (self._misses(np.s_[:, i : i + count]) for i in range(0, len(self._seen[0]), count))
+        for rows, misses in itertools.chain(parts, [self._scatter()]):
+            size = rows.shape[1]
+            matrix[:size, :size] += rows.T @ rows
+            right[:size] += misses @ rows
+        return matrix, right
+
+    def _misses(self, runs: tuple[slice, slice]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the slopes of some runs' outputs, and their errors, each over its scale."""
+        sensor, known, (low, high) = self.model.sensor, self._known[runs], self._objective.limits
+        n, p = len(low), len(sensor)
         by_state, slopes = _slopes(self.model, known[:-1].reshape(-1, known.shape[-1]))
         by_state, slopes = (x.reshape(*known[1:].shape[:2], n, -1) for x in (by_state, slopes))
-        inside = (self._limits[0] < known[1:, :, :n]) & (known[1:, :, :n] < self._limits[1])
-        slopes *= inside[..., None]
-        by_state *= inside[..., None]
+        clipped = (known[1:, :, :n] <= low) | (high <= known[1:, :, :n])
+        slopes[clipped], by_state[clipped] = 0.0, 0.0
         for t in range(1, len(slopes)):
             slopes[t] += by_state[t] @ slopes[t - 1]
-        scale = self._seen[1:] / np.sqrt(p * self._counts * self._totals)
-        direct = _each_row(scale[..., None] * known[1:, :, None])
-        rows = np.concatenate([(scale[..., None] * sensor[:, :n]) @ slopes, direct], -1)
-        rows = rows.reshape(-1, rows.shape[-1])
-        matrix, right = rows.T @ rows, (scale * self.errors[1:]).ravel() @ rows
-        if len(lines) > 1:
-            rows, apart = self._scatter()
-            matrix[: rows.shape[1], : rows.shape[1]] += rows.T @ rows
-            right[: rows.shape[1]] -= apart @ rows
-        return matrix + self._ridge, right - self._ridge @ self.model.entries
+        scale = self._seen[runs][1:] / np.sqrt(p * self._counts * self._totals)
+        rows = np.empty((*scale.shape, slopes.shape[-1] + sensor.size))
+        np.matmul(scale[..., None] * sensor[:, :n], slopes, out=rows[..., : -sensor.size])
+        rows[..., -sensor.size :] = _each_row(scale[..., None] * known[1:, :, None])
+        return rows.reshape(-1, rows.shape[-1]), (scale * self.errors[runs][1:]).ravel()
 
     def _scatter(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slopes and the values of the terms whose squares add up to the scatter."""
+        """Return the same for the terms whose squares add up to the scatter."""
         points, (modes, n, _) = self._points, self.model.lines.shape
         chances, apart = _apart(self.model, points)
-        weight = SCATTER * (self._reach / self._totals[:, None, None]).mean(0) / len(points)
+        weight = (self._objective.reach / self._totals[:, None, None]).mean(0) / len(points)
         variances, axes = np.linalg.eigh(weight)
         root = np.sqrt(np.maximum(variances, 0.0))[:, None] * axes.T
         row, mode = np.nonzero(chances > 1e-4)
@@ -201,29 +282,11 @@ class RunErrors:
         )
         slopes -= _slopes(self.model, points)[1][row]
         root = np.sqrt(chances[row, mode])[:, None, None] * root
-        return (root @ slopes).reshape(len(row) * n, -1), np.matvec(root, apart[row, mode]).ravel()
-
-
-def refined(model: LocalModels, runs: Runs, limits: np.ndarray, feedthrough: bool) -> LocalModels:
-    """Return a model of lower `RunErrors`, whose outputs read inputs only with `feedthrough`."""
-    reach, free = _reach(model, runs.start, len(runs.y) - 1), np.ones(model.sensor.shape, bool)
-    free[:, runs.start.shape[1] : -1] = feedthrough
-
-    modes, shared = len(model.lines), model.sensor.size
-    gaps = (np.eye(modes) - 1 / modes) / runs.samples
-    parts = RIDGE * np.eye(model.lines[0].size), GATE_RIDGE * np.eye(model.gate[0].size)
-    ridge = scipy.linalg.block_diag(*(np.kron(gaps, x) for x in parts), np.zeros((shared, shared)))
-
-    def judged(trial: LocalModels) -> tuple[float, Callable[[], Equations]]:
-        misses = RunErrors(trial, runs, limits, reach, ridge)
-        return misses.loss, misses.equations
-
-    entries = np.append(np.ones(model.lines.size + model.gate.size, bool), free)
-    return levenberg_marquardt(model, judged, LocalModels.moved, entries, damping=1e-2)
+        return (root @ slopes).reshape(len(row) * n, -1), -np.matvec(root, apart[row, mode]).ravel()
 
 
 def _reach(model: LocalModels, start: np.ndarray, horizon: int) -> np.ndarray:
-    """Return `RunErrors.reach` under the average of the modes, with any growth taken out."""
+    """Return `Objective.reach` under the average of the modes, with any growth taken out."""
     n = start.shape[1]
     A = np.tensordot(model.chances(start).mean(0), model.lines[..., :n], 1)
     A, seen = A / max(abs(np.linalg.eigvals(A)).max(), 1.0), [model.sensor[:, :n]]

@@ -199,7 +199,7 @@ def refined(model: Innovations, data: Stretches, feedback: bool) -> Innovations:
 
         return _loss(errors) if trial.stable or not model.stable else np.inf, equations
 
-    return levenberg_marquardt(model, judged, _moved, free)
+    return levenberg_marquardt(model, judged, _moved, free, 1e-4, SETTLED)
 
 
 def levenberg_marquardt(
@@ -207,19 +207,20 @@ def levenberg_marquardt(
     judged: Callable[[Model], tuple[float, Callable[[], Equations]]],
     moved: Callable[[Model, np.ndarray], Model],
     free: np.ndarray,
-    damping: float = 1e-4,
+    damping: float,
+    settled: float,
 ) -> Model:
     """Return a model of lower loss, after damped Gauss-Newton steps in its `free` entries.
 
     `judged` gives a model's loss, and a function for the normal equations of a step from it.
+    The steps end once one gains less than `settled`.
     """
     loss, equations = judged(model)
     for _ in range(MOST_STEPS if np.isfinite(loss) else 0):
         matrix, right = equations()
         matrix, right, step = matrix[np.ix_(free, free)], right[free], np.zeros(len(free))
-        scale = np.diag(np.diag(matrix) + 1e-9 * np.trace(matrix) / len(matrix) + 1e-300)
         while damping < 1e4:
-            step[free] = np.linalg.solve(matrix + damping * scale, right)
+            step[free] = damped_step(matrix, right, damping)
             after, equations = judged(trial := moved(model, step))
             if after < loss:
                 break
@@ -228,9 +229,15 @@ def levenberg_marquardt(
             break
         gain, damping = loss - after, max(damping / 10, 1e-12)
         model, loss = trial, after
-        if gain < SETTLED:
+        if gain < settled:
             break
     return model
+
+
+def damped_step(matrix: np.ndarray, right: np.ndarray, damping: float) -> np.ndarray:
+    """Return the solution of some normal equations, with Marquardt's damping of their diagonal."""
+    scale = np.diag(matrix) + 1e-9 * np.trace(matrix) / len(matrix) + 1e-300
+    return np.linalg.solve(matrix + np.diag(damping * scale), right)
 
 
 def _runs_free(model: Innovations, feedback: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Control of a learned model: its graph, two costs, and a receding horizon."""
+"""Control of a learned model: its graph, its costs, and a receding horizon."""
 
 import copy
 from collections.abc import Mapping
@@ -22,13 +22,16 @@ from factorgraph.schedules.planning.ilqr.iterated import IN_THE_LOOP
 MESSAGES = PathIntegral(noise=0.01, weights="prior")
 #: Over more steps than this the modes along a path depend too much on the plan for one pass.
 ONE_PASS = 4
+#: The steps, for each state, that a filter's covariance is given to settle.
+SETTLING = 3
 
 
 class PathIntegralController:
     """Steers a learned model's outputs to a goal, planning afresh after each measurement.
 
     Each step costs ``e' diag(output_cost) e / 2 + u' diag(input_cost) u / 2``, where e is the
-    expected output less the goal. Everything is in the units of the data.
+    expected output less the goal. Everything is in the units of the data. The expected
+    cost of the filter's own error counts too, so it keeps clear of regions that magnify that.
 
     Parameters
     ----------
@@ -47,14 +50,14 @@ class PathIntegralController:
     schedule
         The planner. By default it is the paper's backward messages in their repaired form,
         ``PathIntegral(noise=0.01, weights="prior")``. They are `Iterated` along a path for limits,
-        a horizon over 4, an input that costs nothing, Markov switching, or many outputs.
+        a horizon over 4, an input that costs nothing, or Markov switching.
     seed
         For the random input sequences that long plans start from.
 
     Attributes
     ----------
     graph
-        The model's graph with the two costs, which `factorgraph.plan` takes too.
+        The model's graph with the costs, which `factorgraph.plan` takes too.
     """
 
     def __init__(
@@ -91,11 +94,11 @@ class PathIntegralController:
             raise GraphError(f"u_max= must be positive, or else above u_min=; not {u_max!r}.")
         g = model.reduced_graph.copy()
         g.add(_output_cost(g, model, self._goal, weights), Cost(g["u"], weight=effort))
+        if "gate" in model.arrays:
+            g.add(Cost(g["s"], _caution(model, model.weighted_error(self._goal, weights)[0])))
         limited = np.isfinite([lower, upper]).any()
         # One pass draws inputs from their cost, and is repeated for each mode of the start.
         once = horizon <= ONE_PASS and effort.all() and not limited and "gate" in model.arrays
-        # It also leaves a small offset, which shows once many outputs make the state precise.
-        once = once and not model.projection.reduces
         usual = MESSAGES if once else replace(IN_THE_LOOP, spread=tuple(2 * model.input_scale))
         self._loop = Controller(
             g,
@@ -115,7 +118,7 @@ class PathIntegralController:
 
     @property
     def graph(self) -> Graph:
-        """The model's graph with the two costs."""
+        """The model's graph with the costs."""
         return self._loop.graph
 
     @property
@@ -173,6 +176,21 @@ def _output_cost(g: Graph, model: ManifoldModel, goal: np.ndarray, weights: np.n
         return Cost(C @ g["x"] + D @ g["u"] - miss)
     target, weight = model.nearest(goal, weights)
     return Cost(g["x"] - target, weight=weight)
+
+
+def _caution(model: ManifoldModel, F: np.ndarray) -> np.ndarray:
+    """Return the cost ``|F e|**2 / 2`` that each mode makes of the filter's error, on average.
+
+    A plan takes the state as known at every step. In fact no input can cancel the filter's error,
+    and the mode's matrix A carries that into the next state, so a steep region costs more.
+    """
+    A, C, Q, R = (model.arrays[name] for name in "ACQR")
+    carried = np.zeros_like(A)
+    for _ in range(SETTLING * model.state_dim):
+        prior = carried + Q
+        gain = np.linalg.solve(C @ prior @ C.T + np.diag(R), C @ prior).mT
+        carried = A @ (prior - gain @ C @ prior) @ A.mT
+    return (F.T @ F * carried).sum((1, 2)) / 2
 
 
 def _per_channel(value: Any, count: int, names: Any, name: str) -> np.ndarray:

@@ -17,7 +17,7 @@ from factorgraph.models.identification.episodes import (
 from factorgraph.models.identification.projection import Projection
 from factorgraph.models.manifold import graphs
 from factorgraph.models.manifold.choice import Choice, chosen
-from factorgraph.models.manifold.mixture import MixtureRoute
+from factorgraph.models.manifold.mixture import Learned, MixtureRoute
 from factorgraph.models.manifold.model import ManifoldModel
 from factorgraph.options import generator, require_count
 
@@ -25,7 +25,7 @@ ROUTES, SWITCHING = ("shared", "per-component"), ("gated", "markov")
 #: The default number of modes. It doubles for over two states, given so many steps of data.
 MODES, AMPLE = 10, 2000
 #: The steps of EM that are taken by default.
-STEPS = 30
+STEPS = 10
 
 
 def learn_manifold(
@@ -68,7 +68,7 @@ def learn_manifold(
         How many output matrices to use. By default one, unless many outputs are found to fold.
     iterations
         The most steps of EM; running out of them raises a `ConvergenceWarning`. By default it
-        stops after 30 with no warning, since the start is close and later steps gain little.
+        stops after 10 with no warning, since the start is close and later steps gain little.
         Zero returns the mixture's start, with no rivals.
     progress
         As for `factorgraph.fit`.
@@ -108,18 +108,35 @@ def learn_manifold(
         choice = Choice(mixture.learned(data, filled, rng))
     if iterations is not None and not choice.model.converged:
         warn_unconverged("The model's EM", f"Raise iterations= from {steps}.")
-    arrays = dict(choice.model.arrays)
+    projection = projection.rescaled(y_mean, y_scale)
+    others = tuple(_in_units(x, projection, u_mean, u_scale, recorded) for x in choice.others)
+    return replace(
+        _in_units(choice.model, projection, u_mean, u_scale, recorded),
+        error=choice.error,
+        linear_error=choice.linear_error,
+        horizon=choice.horizon,
+        others=others,
+    )
+
+
+def _in_units(
+    model: Learned,
+    projection: Projection | Atlas,
+    u_mean: np.ndarray,
+    u_scale: np.ndarray,
+    recorded: Episodes,
+) -> ManifoldModel:
+    """Return a model of standardised data as one of the data themselves."""
+    arrays, (low, high) = dict(model.arrays), model.limits
     for slope, offset in ("Bb", "Dd"):
         if slope in arrays:
             arrays[slope] = arrays[slope] / u_scale
             arrays[offset] = arrays[offset] - arrays[slope] @ u_mean
-    projection = projection.rescaled(y_mean, y_scale)
     if isinstance(projection, Projection) and not projection.reduces:
-        arrays = graphs.lifted(arrays, projection)
-        projection = Projection(np.zeros_like(y_mean), np.ones_like(y_mean), projection.basis)
-    (low, high), live, refined = choice.model.limits, choice.model.live, choice.model.refined
+        arrays, unit = graphs.lifted(arrays, projection), np.ones_like(projection.scale)
+        projection = Projection(0 * unit, unit, projection.basis)
     return ManifoldModel(
-        arrays, projection, live, low, high, u_scale, recorded.channels, refined, *choice[1:]
+        arrays, projection, model.live, low, high, u_scale, recorded.channels, model.refined
     )
 
 

@@ -1,6 +1,5 @@
 """The paper's Algorithm 2: a variational mixture of regressions on first states, and then EM."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -64,10 +63,27 @@ class MixtureRoute:
             x = states.aligned(start, x, shares, window)
         arrays = _dynamics(start, x, shares, self.gated, window) | _sensing(start.y, x)
         arrays |= {} if D is None else {"D": D}
+        first = Learned(arrays, extent(x, MARGIN))
+        return self.continued(first, data) if self.iterations else first
+
+    def continued(self, model: Learned, data: Episodes) -> Learned:
+        """Return a model after steps of EM on some data."""
+        arrays = model.arrays
+        pruned = {"gate_bias": ~model.live} if self.gated else {}
         with inner_iterations() as unconverged:
-            if self.iterations:
-                arrays = _maximised(data, arrays, self.iterations, self.progress)
-        return Learned(arrays, extent(x, MARGIN), converged=not unconverged)
+            found = fit(
+                graphs.recordings(arrays),
+                end_to_end(data),
+                ForwardBackward(graphs.collapse(arrays)),
+                fixed=pruned,
+                floor=FLOOR,
+                ridge={name: value for name, value in RIDGE.items() if name in arrays},
+                restarts=0,
+                iterations=self.iterations,
+                tol=1e-5 * len(data.y),
+                progress=self.progress,
+            )
+        return model._replace(arrays=dict(found), converged=not unconverged)
 
 
 def extent(x: np.ndarray, margin: float) -> np.ndarray:
@@ -125,22 +141,3 @@ def _sensing(y: np.ndarray, x: np.ndarray) -> dict[str, Any]:
     # The states were read from the outputs, so they fit too well, and EM is slow to leave zero.
     least = max(np.diag(residual).mean(), 1e-3 * min(y[known].var(0).mean(), 1.0))
     return {"C": C, "d": d, "R": np.maximum(np.diag(residual), least)}
-
-
-def _maximised(
-    data: Episodes, arrays: Mapping[str, np.ndarray], iterations: int, progress: bool | None
-) -> dict[str, Any]:
-    pruned = {"gate_bias": arrays["gate_bias"] == local.NEVER} if "gate" in arrays else {}
-    found = fit(
-        graphs.recordings(arrays),
-        end_to_end(data),
-        ForwardBackward(graphs.collapse(arrays)),
-        fixed=pruned,
-        floor=FLOOR,
-        ridge={name: value for name, value in RIDGE.items() if name in arrays},
-        restarts=0,
-        iterations=iterations,
-        tol=1e-5 * len(data.y),
-        progress=progress,
-    )
-    return dict(found)

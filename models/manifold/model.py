@@ -56,6 +56,8 @@ class ManifoldModel:
     error, linear_error, horizon
         On held-out data, the RMS error from 1 to `horizon` steps ahead, over the outputs' standard
         deviation; and the same for a linear model of as many states. NaN if none were held out.
+    others
+        Models that a short record cannot tell from this one. Only `simulate` reads them.
     """
 
     arrays: Mapping[str, np.ndarray]
@@ -69,6 +71,7 @@ class ManifoldModel:
     error: float = np.nan
     linear_error: float = np.nan
     horizon: int = 0
+    others: tuple["ManifoldModel", ...] = ()
 
     @property
     def modes(self) -> int:
@@ -114,17 +117,14 @@ class ManifoldModel:
     def simulate(self, u: Any, y_start: Any = None, seed: Any = 0) -> np.ndarray:
         """Return the free run (len(u), outputs) under inputs `u`, which begins with `y_start`.
 
-        It is the mean path of a `refined` model, and otherwise the mean of sampled paths. Each is
-        kept between `low` and `high`.
+        It is the mean path of a `refined` model, averaged with those of any `others`, and otherwise
+        the mean of sampled paths. Each is kept between `low` and `high`.
         """
         projection, u = self.projection, inputs(u, len(self.input_scale), self.channels.u)
         start = first_outputs(y_start, len(projection.offset), self.channels.y, len(u))
-        known = len(start)
-        post = self._filtered(projection.readings(start), u[:known])
-        ahead, rng = u[known - 1 :], generator(seed)
-        run = self._mean_path(post, ahead) if self.refined else self._sampled(post, ahead, rng)
-        readings = np.vstack([np.asarray(post["y"])[:-1], run])
-        found = projection.outputs(readings)
+        known, rng = len(start), generator(seed)
+        runs = [x._run(projection.readings(start), u, rng) for x in (self, *self.others)]
+        found = projection.outputs(np.mean(runs, 0))
         found[:known] = np.where(np.isnan(start), found[:known], start)
         return found
 
@@ -144,6 +144,11 @@ class ManifoldModel:
         D = arrays.get("D", np.zeros((len(arrays["d"]), len(self.input_scale))))
         miss, slope = np.nan_to_num(y - intercept - slope @ arrays["d"]), root[:, None] * slope
         return slope @ arrays["C"], slope @ D, root * miss
+
+    def _run(self, start: np.ndarray, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        post, ahead = self._filtered(start, u[: len(start)]), u[len(start) - 1 :]
+        run = self._mean_path(post, ahead) if self.refined else self._sampled(post, ahead, rng)
+        return np.vstack([np.asarray(post["y"])[:-1], run])
 
     def _mean_path(self, post: Any, u: np.ndarray) -> np.ndarray:
         if np.isnan(u).any():

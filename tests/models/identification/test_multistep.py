@@ -5,7 +5,13 @@ from hypothesis import strategies as st
 
 from factorgraph.models.identification import selection
 from factorgraph.models.identification.episodes import Episodes
-from factorgraph.models.identification.multistep import LocalModels, RunErrors, Runs
+from factorgraph.models.identification.multistep import (
+    LocalModels,
+    Objective,
+    Penalties,
+    RunErrors,
+    Runs,
+)
 
 
 @settings(max_examples=8, deadline=None, derandomize=True)
@@ -17,13 +23,11 @@ def test_the_normal_equations_hold_the_slope_of_the_loss(seed, modes, n, m):
     runs = Runs.of(Episodes(y, u, np.array([12, 30])), rng.normal(size=(30, n)), 5, 60)
     shapes = (modes, n, n + m + 1), (modes, n + 1), (2, n + m + 1)
     model = LocalModels(*(0.5 * rng.normal(size=shape) for shape in shapes))
-    ridge, limits = 0.1 * np.eye(len(model.entries)), np.outer([-1.5, 1.5], np.ones(n))
-    options = runs, limits, np.stack([np.eye(n), 3 * np.eye(n)]), ridge
-    step = 1e-6 * rng.normal(size=len(ridge))
-    up, down = (RunErrors(model.moved(x), *options).loss for x in (step, -step))
-    assert down - up == pytest.approx(
-        4 * RunErrors(model, *options).equations()[1] @ step, rel=1e-3
-    )
+    objective = Objective(model, runs, np.outer([-1.5, 1.5], np.ones(n)), Penalties(0.3, 3.0, 1.0))
+    step = 1e-6 * rng.normal(size=len(model.entries))
+    up, down = (RunErrors(model.moved(x), objective).loss for x in (step, -step))
+    slope = RunErrors(model, objective).equations()[1]
+    assert down - up == pytest.approx(4 * slope @ step, rel=1e-3)
 
 
 def test_no_run_crosses_the_end_of_an_episode_or_a_missing_input():

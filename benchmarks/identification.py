@@ -42,6 +42,12 @@ def error(run, y, known):
     return np.sqrt(np.mean((run - y)[known:] ** 2)) / y.std(0).mean()
 
 
+def best_arx(training, test, known):
+    with np.errstate(all="ignore"):
+        runs = (arx_run(training, test, known, order) for order in ARX_ORDERS)
+        return np.nanmin([error(run, test[0], known) for run in runs])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=Path("../shared/data/plants"))
@@ -49,12 +55,7 @@ if __name__ == "__main__":
         for way, (training, (y, u)) in (("forward", parts), ("reversed", parts[::-1])):
             began = time.perf_counter()
             model = models.subspace_id(*training)
-            seconds, ours = (
-                time.perf_counter() - began,
-                error(model.simulate(u, y[:known]), y, known),
-            )
-            with np.errstate(all="ignore"):
-                arx = np.nanmin(
-                    [error(arx_run(training, (y, u), known, n), y, known) for n in ARX_ORDERS]
-                )
+            seconds = time.perf_counter() - began
+            ours = error(model.simulate(u, y[:known]), y, known)
+            arx = best_arx(training, (y, u), known)
             print(f"{name}, {way}: {ours:.3f}, ARX {arx:.3f}; {model}; {seconds:.1f} s")

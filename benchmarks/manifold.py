@@ -2,7 +2,7 @@
 
     python benchmarks/manifold.py [study ...] [--first SEED] [--most SEEDS] [--data FOLDER]
 
-The studies on real plants need their files in the data folder, and SIPPY.
+The studies on real plants need their files in the data folder, and two of them need SIPPY.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from identification import best_arx, error, records
 
 import factorgraph as fg
 from factorgraph import models, schedules
@@ -63,26 +64,34 @@ def embedded(kind, seed):
     return ChaoticMap(sensors[kind], seed=seed)
 
 
+@functools.cache
+def learned_map(make, seed, **options):
+    """Return a model of a chaotic map, and its error one step ahead on fresh data."""
+    plant = make(seed=seed)
+    model = models.learn_manifold([e[:2] for e in plant.record()], 2, seed=seed, **options)
+    misses = np.vstack([(model.predict(y, u) - y)[1:] for y, u, _ in plant.record()])
+    return model, np.sqrt(np.mean(misses**2))
+
+
 def chaotic(make, count, args, point=0, schedule=None, **options):
     rows, times, count = [], [], min(count, args.most)
     for seed in range(args.first, args.first + count):
         plant, goal = make(seed=seed), ChaoticMap.FIXED_POINTS[point]
-        model = models.learn_manifold([e[:2] for e in plant.record()], 2, seed=seed, **options)
-        misses = np.vstack([(model.predict(y, u) - y)[1:] for y, u, _ in plant.record()])
+        model, one_step = learned_map(make, seed, **options)
         settings = model, plant.output(goal), 40.0, 1.0, 3
         pilot = Timed(models.PathIntegralController(*settings, schedule=schedule))
-        rows.append([np.sqrt(np.mean(misses**2))])
+        rows.append([one_step])
         for controller in (TrueModel(plant, goal), pilot):
             plant.rng = np.random.default_rng([seed, 2])
             path = plant.trial(controller) - goal
             rms = np.sqrt((path[121:] ** 2).sum(1).mean()) if len(path) == 401 else np.inf
             rows[-1].append(rms)
         times += pilot.times
-    error, true, learned = np.array(rows).T
+    one_step, true, learned = np.array(rows).T
     return (
         f"stabilised {(learned < 0.5).sum()}/{count}, median RMS {np.median(learned):.3f}; true "
         f"model {(true < 0.5).sum()}/{count}, {np.median(true):.3f}; ratio "
-        f"{np.median(learned) / np.median(true):.2f}; one-step error {np.median(error):.3f}; "
+        f"{np.median(learned) / np.median(true):.2f}; one-step error {np.median(one_step):.3f}; "
         f"act {1e6 * np.median(times):.0f} us"
     )
 
@@ -110,41 +119,41 @@ def pendulum(args):
     return "swung up {0}/{2}; true model {1}/{2}".format(*np.sum(upright, 0), count)
 
 
-def free_runs(training, tests, head, units, args):
-    """Learn two states, and run free through each test record after its first samples."""
-    rows = []
-    for seed in range(args.first, args.first + min(20, args.most)):
-        began = time.process_time()
-        model = models.learn_manifold([training], 2, seed=seed)
-        learned = time.process_time()
-        misses = [(model.simulate(u, y[:head])[:, 0] - y)[head:] for y, u in tests]
-        rows.append([np.sqrt(np.mean(x**2)) / units for x in misses])
-        rows[-1] += [model.modes, learned - began, time.process_time() - learned]
-    names = [*["error"] * len(tests), "modes", "seconds to learn", "to simulate"]
-    return "; ".join(
-        f"{name} {np.median(x):.3g} ({x.min():.3g} to {x.max():.3g})"
-        for name, x in zip(names, np.transpose(rows), strict=True)
-    )
+def real_plant(name, state_dim, args):
+    """Learn on one part of a record and run free through the other, and then the other way round.
+
+    Errors are over the output's spread, which is printed too.
+    """
+    parts, known = next(x[1:] for x in records(args.data) if x[0] == name)
+    found = []
+    for training, (y, u) in (parts, parts[::-1]):
+        linear = models.subspace_id(*training, state_dim).simulate(u, y[:known])
+        errors, seconds = [], []
+        for seed in range(args.first, args.first + min(3, args.most)):
+            began = time.process_time()
+            model = models.learn_manifold([training], state_dim, seed=seed)
+            seconds.append(time.process_time() - began)
+            errors.append(error(model.simulate(u, y[:known]), y, known))
+        found.append(
+            f"{min(errors):.3f} to {max(errors):.3f} of {y.std(0).mean():.3g}, {model.modes} modes, "
+            f"{np.median(seconds):.1f} s (linear {error(linear, y, known):.3f}, "
+            f"ARX {best_arx(training, (y, u), known):.3f})"
+        )
+    return "; reversed ".join(found)
 
 
-def tanks(args):
-    table = np.genfromtxt(args.data / "cascaded_tanks.csv", delimiter=",", names=True)
-    training, test = ((table["y" + part], table["u" + part]) for part in ("Est", "Val"))
-    return free_runs(training, [test], 50, 1.0, args)
-
-
-def exchanger(args):
-    u, y = np.loadtxt(args.data / "daisy_exchanger.dat").T
-    training, test = zip(np.split(y, 2), np.split(u, 2), strict=True)
-    return free_runs(training, [test], 20, test[0].std(), args)
-
-
-def silverbox(args):
+def silverbox(state_dim, args):
     u, y = np.loadtxt(args.data / "silverbox.csv.gz", delimiter=",", skiprows=1).T
-    training, *tests = (
-        (y[part], u[part]) for part in np.s_[40650:105712, 105712:127400, 100:40575]
+    training, *tests = ((y[at], u[at]) for at in np.s_[40650:105712, 105712:127400, 100:40575])
+    began = time.process_time()
+    model = models.learn_manifold([training], state_dim, seed=args.first)
+    learned = time.process_time()
+    misses = [(model.simulate(u, y[:50])[:, 0] - y)[50:] for y, u in tests]
+    return (
+        " and ".join(f"{1e3 * np.sqrt(np.mean(x**2)):.2f}" for x in misses)
+        + f" mV, {model.modes} modes; {learned - began:.1f} s to learn and "
+        f"{time.process_time() - learned:.1f} s to simulate"
     )
-    return free_runs(training, tests, 50, 1e-3, args)
 
 
 def route(inference):
@@ -152,7 +161,7 @@ def route(inference):
     return schedules.PathIntegral(inference, noise=0.01, weights="prior")
 
 
-def daisy(name, m, args):
+def n4sid(name, m, args):
     """Train on the first half, and run free from rest through the second, less 50 samples."""
     from sippy_unipi import system_identification
 
@@ -160,7 +169,7 @@ def daisy(name, m, args):
     half = len(table) // 2
     u, y = np.split(table - table[:half].mean(0), [m], 1)
 
-    def error(model):
+    def rms(model):
         x, run = np.zeros(len(model.A)), []
         for push in u[half:]:
             run.append(model.C @ x + model.D @ push)
@@ -172,10 +181,12 @@ def daisy(name, m, args):
         ours = models.subspace_id(y[:half], u[:half], n, window=10)
         options = {"SS_fixed_order": n, "SS_f": 10, "SS_p": 10}
         theirs = system_identification(y[:half].T, u[:half].T, "N4SID", **options)
-        found.append(f"order {n}: {error(ours):.4f} (SIPPY {error(theirs):.4f})")
+        found.append(f"order {n}: {rms(ours):.4f} (SIPPY {rms(theirs):.4f})")
     return "; ".join(found)
 
 
+#: The number of states for each.
+REAL_PLANTS = {"tanks": 2, "exchanger": 2, "dryer": 4, "CD_player_arm": 4, "robot_arm": 6}
 STUDIES = {
     "map": functools.partial(chaotic, ChaoticMap, 40),
     **{
@@ -188,18 +199,21 @@ STUDIES = {
     **{
         name: functools.partial(chaotic, ChaoticMap, 10, schedule=schedule)
         for name, schedule in {
-            "iterated": schedules.Iterated(iterations=40, tol=0),
+            "iterated": schedules.Iterated(iterations=40, tol=1e-4),
             "gpb1": route(schedules.ForwardBackward("gpb1")),
             "gpb2": route(schedules.ForwardBackward("gpb2")),
             "particles": route(schedules.Particles(256)),
             "equation-11": schedules.PathIntegral(passive=True),
         }.items()
     },
-    "tanks": tanks,
-    "exchanger": exchanger,
-    "silverbox": silverbox,
-    "dryer": functools.partial(daisy, "daisy_dryer.dat", 1),
-    "cd-arm": functools.partial(daisy, "daisy_CD_player_arm.dat", 2),
+    **{
+        name: functools.partial(real_plant, name, state_dim)
+        for name, state_dim in REAL_PLANTS.items()
+    },
+    "silverbox": functools.partial(silverbox, 2),
+    "silverbox-3": functools.partial(silverbox, 3),
+    "n4sid-dryer": functools.partial(n4sid, "daisy_dryer.dat", 1),
+    "n4sid-cd-arm": functools.partial(n4sid, "daisy_CD_player_arm.dat", 2),
     "pendulum": pendulum,
     "per-component": functools.partial(chaotic, ChaoticMap, 10, route="per-component"),
     "markov": functools.partial(chaotic, ChaoticMap, 5, switching="markov"),
@@ -208,7 +222,7 @@ STUDIES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", nargs="*", help=f"by default all of {', '.join(STUDIES)}")
-    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    parser.add_argument("--first", type=int, default=2000, help="the first seed")
     parser.add_argument("--most", type=int, default=100, help="the most seeds for a study")
     parser.add_argument(
         "--data", type=Path, default=Path(__file__).parents[2] / "shared/data/plants"

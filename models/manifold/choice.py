@@ -14,7 +14,7 @@ from factorgraph.models.identification.episodes import Episodes
 from factorgraph.models.identification.multistep import LocalModels
 from factorgraph.models.manifold import refinement
 from factorgraph.models.manifold.mixture import FLOOR, Learned, MixtureRoute
-from factorgraph.models.manifold.refinement import RUN_SAMPLES, Filtered
+from factorgraph.models.manifold.refinement import RUN_SAMPLES, FilterPass
 
 #: Stands for the mixture among the rivals, which otherwise go by their number of modes.
 MIXTURE = 0
@@ -65,7 +65,7 @@ def chosen(
         return Choice(route.learned(data, filled, rng))
     model = refinement.on_steps(route.continued(first.mixture, data), data)
     if gains:
-        model = refinement.on_runs(Filtered(model, sample), horizon).model
+        model = refinement.on_runs(FilterPass(model, sample), horizon).model
     return Choice(model, first.error(MIXTURE) if gains else error, linear_error, horizon)
 
 
@@ -97,12 +97,12 @@ def _contest(folds: list["Rivals"], data: Episodes) -> Choice:
         first.hidden and SHORT <= first.longest <= first.linear_reach
     ):
         best = MIXTURE if beats(MIXTURE, best) else best
-    starts = [Filtered(fold.rival(best).model, data) for fold in folds]
+    starts = [FilterPass(fold.rival(best).model, data) for fold in folds]
     starts.sort(key=lambda each: each.error(horizon))
     if best == 1 or len(folds) == 1:
         starts = starts[:1]
     elif 1 < best < modes and beats(modes, best, -price):
-        starts += [Filtered(fold.rival(modes).model, data) for fold in folds]
+        starts += [FilterPass(fold.rival(modes).model, data) for fold in folds]
     model, *others = (refinement.on_runs(start, horizon).model for start in starts)
     return Choice(model, math.exp(logs(best)), math.exp(logs(1)), horizon, tuple(others))
 
@@ -180,16 +180,16 @@ class Rivals:
 
     def judged(self, model: Learned) -> float:
         """Return a model's held-out RMS error, over the outputs' standard deviation."""
-        return Filtered(model, self._rest).error(self.horizon, self._variance)
+        return FilterPass(model, self._rest).error(self.horizon, self._variance)
 
     def _foreseen(self, model: Learned, share: float) -> int:
         """Return for how many steps a model's errors stay within a share of the variance."""
-        sums, counts = (x.cumsum(0) for x in Filtered(model, self._rest).squares(self.longest))
+        sums, counts = (x.cumsum(0) for x in FilterPass(model, self._rest).squares(self.longest))
         return int(((sums / np.maximum(counts, 1)).sum(1) < share * self._variance).cumprod().sum())
 
-    def _rival(self, modes: int) -> Filtered:
+    def _rival(self, modes: int) -> FilterPass:
         if modes > 1:
             halved = 2 ** math.ceil(math.log2(modes) - 1)
             return refinement.split(self.rival(halved), modes, self.horizon)
         model = self.mixture if modes == MIXTURE else self.linear
-        return refinement.on_runs(Filtered(model, self._training), self.horizon)
+        return refinement.on_runs(FilterPass(model, self._training), self.horizon)

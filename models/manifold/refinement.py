@@ -34,7 +34,7 @@ ROUNDS, SETTLED = 4, 0.1
 MARGIN = 0.5
 
 
-class Filtered:
+class FilterPass:
     """A model, and what its filter believes of each step of some data.
 
     Attributes
@@ -82,7 +82,7 @@ class Filtered:
 
 def on_steps(model: Learned, data: Episodes) -> Learned:
     """Return a model whose mean dynamics fit the steps that its filter believes in."""
-    now = Filtered(model, data := data.thinned(RUN_SAMPLES))
+    now = FilterPass(model, data := data.thinned(RUN_SAMPLES))
     arrays, means, n = model.arrays, now.means, len(model.arrays["Q"])
     times, (_, u) = data.windows([(now.states, range(-1, 1)), (data.u, range(-1, 0))])
     if len(means.lines) == 1 or len(times) * n < FEWEST_ERRORS * means.lines.size:
@@ -111,7 +111,7 @@ def on_steps(model: Learned, data: Episodes) -> Learned:
     return model._replace(arrays=arrays | changed | {"Q": noise}, limits=limits)
 
 
-def on_runs(now: Filtered, horizon: int, start: LocalModels | None = None) -> Filtered:
+def on_runs(now: FilterPass, horizon: int, start: LocalModels | None = None) -> FilterPass:
     """Return a model of lower errors in runs from its filter's states, with the noise to match.
 
     It starts from the model's own mean dynamics, or else from others in the same basis.
@@ -127,7 +127,7 @@ def on_runs(now: Filtered, horizon: int, start: LocalModels | None = None) -> Fi
         arrays = arrays | means.arrays(len(arrays["A"]), "D" in arrays)
         # Other noise gives other states to start from, which the later rounds get used to.
         arrays = arrays if turn else with_noise(arrays, now.data)
-        now = Filtered(Learned(arrays, objective.limits, refined=True), now.data)
+        now = FilterPass(Learned(arrays, objective.limits, refined=True), now.data)
         error = now.error(horizon)
         settled = abs(math.log(error / least)) < SETTLED
         if error < least:
@@ -137,7 +137,7 @@ def on_runs(now: Filtered, horizon: int, start: LocalModels | None = None) -> Fi
     return best
 
 
-def split(now: Filtered, modes: int, horizon: int) -> Filtered:
+def split(now: FilterPass, modes: int, horizon: int) -> FilterPass:
     """Return a refined model with more modes, split along the direction that promises most."""
     x, C = now.states[~np.isnan(now.states).any(1)], now.model.arrays["C"]
     # The axes of the whitened state are taken in order of how much the outputs show of them.

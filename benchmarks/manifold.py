@@ -135,8 +135,8 @@ def real_plant(name, state_dim, args):
             seconds.append(time.process_time() - began)
             errors.append(error(model.simulate(u, y[:known]), y, known))
         found.append(
-            f"{min(errors):.3f} to {max(errors):.3f} of {y.std(0).mean():.3g}, {model.modes} modes, "
-            f"{np.median(seconds):.1f} s (linear {error(linear, y, known):.3f}, "
+            f"{min(errors):.3f} to {max(errors):.3f} of {y.std(0).mean():.3g}, {model.modes} "
+            f"modes, {np.median(seconds):.1f} s (linear {error(linear, y, known):.3f}, "
             f"ARX {best_arx(training, (y, u), known):.3f})"
         )
     return "; reversed ".join(found)

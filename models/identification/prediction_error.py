@@ -130,11 +130,9 @@ class Errors:
             return
         pushes = _later(v @ (B - K @ D).T + y @ K.T)
         pushes[0] = 0.0 if start is None else start
-        self.states, left = _response(self._F.T, pushes), seen.sum(0)
+        self.states, left = response(self._F.T, pushes), seen.sum(0)
         if start is None:
-            powers = _response(
-                self._F.T, np.pad(np.eye(n)[None], ((0, len(y) - 1), (0, 0), (0, 0)))
-            )
+            powers = response(self._F.T, np.pad(np.eye(n)[None], ((0, len(y) - 1), (0, 0), (0, 0))))
             self._starts = _by_stretch(seen[..., None] * (C @ powers.mT)[:, None])
             gram = self._starts.mT @ self._starts + ridge
             self._fits = np.linalg.pinv(gram, 1e-14, hermitian=True) @ self._starts.mT
@@ -151,7 +149,7 @@ class Errors:
         read = np.concatenate([self.states, v], -1)
         signals = np.concatenate([read, self.errors * (not self._free)], -1)
         # How output k moves with entry (i, j) is signal j through the transposed system.
-        inner = _later(_response(self._F, signals[:, :, None, :, None] * C[:, None])).mT
+        inner = _later(response(self._F, signals[:, :, None, :, None] * C[:, None])).mT
         outer = np.eye(p)[..., None] * read[:, :, None, None] - K.T @ inner[..., : read.shape[-1]]
         slopes = np.concatenate([x.reshape(*x.shape[:3], -1) for x in (inner, outer)], -1)
         rows = _by_stretch(seen[..., None] * slopes)
@@ -167,7 +165,7 @@ def held_out_loss(model: Innovations, data: Stretches, feedback: bool) -> float:
     Only the first steps of a stretch set the start of its free run, as when the model is used.
     """
     ahead, head = Errors(model, data, False), min(HEAD, len(data.y) // 2)
-    if not (_runs_free(model, feedback) and np.isfinite(ahead.variances).all()):
+    if not (head and _runs_free(model, feedback) and np.isfinite(ahead.variances).all()):
         return _loss([ahead])
     first, rest = (Stretches(*(x[part] for x in data)) for part in np.s_[:head, head:])
     states = ahead.states[data.seen[..., 0]]
@@ -260,7 +258,7 @@ def _moved(model: Innovations, step: np.ndarray) -> Innovations:
     return Innovations(*map(np.add, model, parts))
 
 
-def _response(F: np.ndarray, pushes: np.ndarray) -> np.ndarray:
+def response(F: np.ndarray, pushes: np.ndarray) -> np.ndarray:
     """Return x with ``x[t] = x[t - 1] @ F + pushes[t]``, by halving the number of steps."""
     if len(pushes) == 1:
         return pushes
@@ -269,7 +267,7 @@ def _response(F: np.ndarray, pushes: np.ndarray) -> np.ndarray:
         return (rows.reshape(-1, len(F)) @ F).reshape(rows.shape)
 
     x = pushes.copy()
-    x[1::2] = _response(F @ F, times(x[:-1:2]) + x[1::2])
+    x[1::2] = response(F @ F, times(x[:-1:2]) + x[1::2])
     x[2::2] += times(x[1:-1:2])
     return x
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from factorgraph.errors import DataError
 from factorgraph.models.identification.episodes import Episodes
-from factorgraph.models.identification.prediction_error import Innovations
+from factorgraph.models.identification.prediction_error import Innovations, response
 from factorgraph.models.identification.regression import Line, Sample, canonical, predictive
 
 #: The free run that tunes a reduced model covers as many samples as fit in so many numbers.
@@ -165,13 +165,11 @@ def _free_run_gains(
     """
     (count, m), (p, n) = u.shape, C.shape
     fresh = np.diff(times[:count], prepend=-2) > 1
-    age = np.arange(count) - np.flatnonzero(fresh)[fresh.cumsum() - 1]
-    # One column for the start's response and one for each entry of B, summed by doubling.
-    pushes = np.kron(np.eye(n), np.roll(u, 1, 0)[:, None]) * ~fresh[:, None, None]
-    states, power, k = np.concatenate([(x * fresh[:, None])[..., None], pushes], -1), A, 1
-    while k <= age.max() and abs(power).max() > 1e-12:
-        states[k:] += (age[k:] >= k)[:, None, None] * (power @ states[:-k])
-        power, k = power @ power, 2 * k
+    # One row for the start's response, and one for each entry of B.
+    pushes = np.kron(np.eye(n), np.roll(u, 1, 0)[..., None]) * ~fresh[:, None, None]
+    pushes = np.concatenate([(x * fresh[:, None])[:, None], pushes], 1)
+    runs = np.split(pushes, np.flatnonzero(fresh)[1:])
+    states = np.concatenate([response(A.T, run) for run in runs]).mT
     seen = np.concatenate([C @ states, np.kron(np.eye(p), u[:, None])], -1).reshape(count * p, -1)
     rest = y.ravel() - seen[:, 0]
     gains = np.linalg.lstsq(seen[:, 1:], rest)[0]

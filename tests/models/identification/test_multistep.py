@@ -16,7 +16,9 @@ from factorgraph.models.identification.multistep import (
 
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 3), st.integers(0, 2))
-def test_the_normal_equations_hold_the_slope_of_the_loss(seed, modes, n, m):
+def test_runs_follow_their_equation_and_the_normal_equations_hold_the_slope_of_the_loss(
+    seed, modes, n, m
+):
     rng = np.random.default_rng(seed)
     y, u = rng.normal(size=(30, 2)), rng.normal(size=(30, m))
     y[rng.random(y.shape) < 0.2] = np.nan
@@ -24,6 +26,11 @@ def test_the_normal_equations_hold_the_slope_of_the_loss(seed, modes, n, m):
     shapes = (modes, n, n + m + 1), (modes, n + 1), (2, n + m + 1)
     model = LocalModels(*(0.5 * rng.normal(size=shape) for shape in shapes))
     objective = Objective(model, runs, np.outer([-1.5, 1.5], np.ones(n)), Penalties(0.3, 3.0, 1.0))
+    x, v = runs.start[0], runs.v[:, 0]
+    for t, found in enumerate(model.run(runs.start, runs.v, *objective.limits)[:, 0]):
+        np.testing.assert_allclose(found, [*x, *v[t]], atol=1e-12)
+        odds = np.exp(model.gate @ [*x, 1])
+        x = np.clip(odds / odds.sum() @ (model.lines @ found), -1.5, 1.5)
     step = 1e-6 * rng.normal(size=len(model.entries))
     up, down = (RunErrors(model.moved(x), objective).loss for x in (step, -step))
     slope = RunErrors(model, objective).equations()[1]

@@ -11,6 +11,7 @@ from factorgraph.models.identification.prediction_error import (
     Errors,
     Innovations,
     Stretches,
+    held_out_loss,
     refined,
 )
 
@@ -143,6 +144,12 @@ def test_feedback_does_not_bias_the_default_or_hide_an_unstable_pole(poles):
 def test_an_unstable_plant_is_found_from_short_open_loop_episodes():
     pairs = [record(25, 0.01, seed, A=1.3 * A) for seed in range(20)]
     assert_identified(models.subspace_id(pairs, state_dim=2), 0.05, A=1.3 * A)
+
+
+def test_episodes_too_short_for_a_free_run_are_judged_one_step_ahead():
+    model = Innovations(A, np.c_[B, [0, 0]], np.zeros((2, 1)), C, np.c_[D, 0])
+    data = Stretches.of(Episodes.read([record(1, 0.1, seed) for seed in range(9)]))
+    assert held_out_loss(model, data, False) == held_out_loss(model, data, True)
 
 
 def test_refinement_reaches_the_optimum_that_scipy_finds(monkeypatch):

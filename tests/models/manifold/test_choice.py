@@ -1,7 +1,10 @@
-"""Both plants have one size of model, so that it compiles once."""
+"""The plants are small, and share their sizes of model where they can."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.signal
 
 import factorgraph as fg
 from factorgraph import models
@@ -45,6 +48,20 @@ def test_a_kink_gets_two_modes_and_the_errors_are_reported(tmp_path):
     again = fg.load(tmp_path / "model.nc")
     assert repr(again) == repr(model)
     assert free_run_error(again, 0.4) == free_run_error(model, 0.4)
+
+
+def test_a_free_run_averages_the_models_that_a_short_record_leaves_open(tmp_path):
+    # The lag is hidden behind a second one, so the linear model is split.
+    y, u = recorded(0.4, seed=0)
+    y = scipy.signal.lfilter([0.5], [1, -0.5], y - 0.05 * u - 4.85)
+    model = models.learn_manifold([(y, u)], 2, modes=2)
+    run = model.simulate(u, y[:10])
+    assert np.std(run[:, 0] - y) < 0.03
+    alone = [x.simulate(u, y[:10]) for x in (replace(model, others=()), *model.others)]
+    assert abs(alone[0] - alone[1]).max() > 1e-4
+    np.testing.assert_allclose(run, np.mean(alone, 0))
+    fg.save(model, tmp_path / "model.nc")
+    np.testing.assert_allclose(fg.load(tmp_path / "model.nc").simulate(u, y[:10]), run, atol=1e-12)
 
 
 def test_the_controller_counts_the_feedthrough(linear):

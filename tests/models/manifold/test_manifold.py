@@ -4,6 +4,8 @@ import copy
 
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.special
 
 import factorgraph as fg
 from factorgraph import models
@@ -13,6 +15,7 @@ from factorgraph.models.identification.atlas import Atlas
 from factorgraph.models.identification.episodes import Episodes, standardised
 from factorgraph.models.identification.projection import Projection
 from factorgraph.models.plants import ChaoticMap, Pendulum
+from factorgraph.models.plants.chaotic import SENSORS
 
 PLANT = ChaoticMap(seed=7)
 RECORD, FRESH = PLANT.record(), max(PLANT.record(), key=lambda episode: len(episode[0]))
@@ -57,6 +60,25 @@ def test_the_graph_is_in_the_units_of_the_data(model):
     y, u, x = FRESH
     filtered = fg.infer(model.graph, {"y": y, "u": u}, model.filtering)["x"]
     assert unexplained(x, np.asarray(filtered)) < 0.05
+
+
+def test_the_modes_agree_with_each_other_and_with_the_map(model):
+    x = np.vstack([model.states(y, u)[:-1] for y, u in EPISODES])
+    A, b, C, d, gate, bias = (model.arrays[k] for k in ("A", "b", "C", "d", "gate", "gate_bias"))
+    chances = scipy.special.softmax(x @ gate.T + bias, 1)
+    moves = (np.matvec(A, x[:, None]) + b) @ C.T + d
+    mean = np.vecmat(chances, moves)
+    true = np.linalg.lstsq(SENSORS, (x @ C.T + d).T)[0]
+    assert rms(mean - (SENSORS @ ChaoticMap.dynamics(true, [0.0])).T) < 0.08
+    assert np.sqrt(np.vecmat(chances, (moves - mean[:, None]) ** 2).mean()) < 0.04
+
+
+def test_a_plan_pays_for_the_filters_error_as_each_mode_magnifies_it(model):
+    A, C, Q, R = (model.arrays[name] for name in "ACQR")
+    priors = [scipy.linalg.solve_discrete_are(each.T, C.T, Q, np.diag(R)) for each in A]
+    expected = [20 * np.trace(C @ (prior - Q) @ C.T) for prior in priors]
+    table = models.PathIntegralController(model, output_cost=40.0).graph.factors[-1].ports["table"]
+    np.testing.assert_allclose(table.values.array, expected, rtol=0.02, atol=1e-9)
 
 
 def test_results_do_not_depend_on_units(model):
@@ -171,6 +193,7 @@ def test_learns_from_many_outputs_of_which_no_row_is_whole():
 
     model = models.learn_manifold([(seen(x), u) for _, u, x in RECORD], 2, iterations=0)
     assert model.arrays["C"].shape == (2, 2)
+    assert isinstance(models.PathIntegralController(model).schedule, fg.schedules.PathIntegral)
     reader = model.projection
     assert rms(reader.outputs(reader.readings(seen(STATES))) - STATES @ W) < 0.04
 

@@ -1,12 +1,13 @@
 """The NumPy executor: a cursor that moves through a program one send at a time."""
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
 from factorgraph.engine import tree
 from factorgraph.engine.program import Access, Edge, Index, Loop, Program, Repeat, Send, Shift
-from factorgraph.engine.tree import Array, Tree
+from factorgraph.engine.tree import Array, Spec, Tree
 from factorgraph.engine.user_code.pinning import Session
 from factorgraph.engine.workspace import Workspace
 
@@ -58,22 +59,22 @@ class Interpreter:
 
     def execute(self, send: Send) -> tuple[Tree, Tree]:
         """Run the upcoming send and move past it. Return its inputs and its result."""
-        with Session(self.workspace.faults):
+        # Infinities are ordinary values here, and both arms of a `where` are always computed.
+        with Session(self.workspace.faults), np.errstate(all="ignore"):
             return self._execute(send)
 
     def _execute(self, send: Send) -> tuple[Tree, Tree]:
         inputs = tree.apply(self.read, send.inputs)
-        # Infinities are ordinary values here, and both arms of a `where` are always computed.
-        with np.errstate(all="ignore"):
-            result = send.rule(*inputs)
-        tree.apply(lambda access, value: self.write(access, value, send.add), send.output, result)
+        result = send.rule(*inputs)
+        for access, message in zip(send.writes, tree.leaves(result, send.output), strict=True):
+            self.write(access, message, send.add)
         loop, iteration, place = self.frames[-1]
         self.frames[-1] = Frame(loop, iteration, place + 1)
         return inputs, result
 
     def run(self) -> None:
         """Run every remaining send."""
-        with Session(self.workspace.faults):
+        with Session(self.workspace.faults), np.errstate(all="ignore"):
             while send := self.upcoming():
                 self._execute(send)
 
@@ -84,10 +85,10 @@ class Interpreter:
         edge = access.edge
         if edge.local:
             return self.held[edge]
-        found = [array[index] for array, index in self._cells(access)]
-        if edge in self.program.written:
-            found = [array.copy() for array in found]
-        return tree.rebuild(edge.like, found)
+        found, changes = [], edge in self.program.written
+        for array, index in self._cells(access):
+            found.append(array[index].copy() if changes else array[index])
+        return found[0] if type(edge.like) is Spec else tree.rebuild(edge.like, found)
 
     def write(self, access: Access, message: Tree, add: bool = False) -> None:
         """Put a message on an edge."""
@@ -117,11 +118,9 @@ class Interpreter:
 
     def _cells(self, access: Access) -> list[tuple[Array, tuple[int, ...]]]:
         """Return each array of an edge with the message's index in it; rings and shares wrap."""
-        position = self.locate(access)
-        return [
-            (array, tuple([at % n for at, n in zip(position, array.shape, strict=False)]))
-            for array in self.workspace.arrays[access.edge]
-        ]
+        position = self.locate(access) if access.positions else ()
+        arrays = self.workspace.arrays[access.edge]
+        return [(array, tuple(map(operator.mod, position, array.shape))) for array in arrays]
 
     def _finished(self, loop: Loop) -> bool:
         return isinstance(loop, Repeat) and loop.until is not None and self.read(loop.until.at())

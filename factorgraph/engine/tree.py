@@ -35,25 +35,36 @@ class Record:
 
 def apply(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Return `tree` with `function` applied to each leaf, and to the same leaf of `others`."""
-    form = _FORMS.get(type(tree)) or _form(type(tree))
+    if not others or tree is None:
+        return _mapped(function, tree)
+    groups = zip(*[leaves(each, tree) for each in others], strict=True)
+    return _mapped(lambda leaf: function(leaf, *next(groups)), tree)
+
+
+def _mapped(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    # Plain loops, since each comprehension costs a call and every message comes this way.
+    of = type(tree)
+    form = _FORMS.get(of) or _form(of)
     if form == "leaf":
-        return function(tree, *others)
+        return function(tree)
     if form == "none":
         return None
     if form == "record":
-        clone = object.__new__(type(tree))
-        clone.__dict__.update(tree.__dict__)
+        clone = object.__new__(of)
+        fields = clone.__dict__
+        fields.update(tree.__dict__)
         for name in tree.arrays:
-            fields = [getattr(each, name) for each in others]
-            clone.__dict__[name] = apply(function, getattr(tree, name), *fields)
+            fields[name] = _mapped(function, getattr(tree, name))
         return clone
     if form == "dict":
-        return {k: apply(function, v, *[each[k] for each in others]) for k, v in tree.items()}
-    if others:
-        items = [apply(function, *group) for group in zip(tree, *others, strict=True)]
-    else:
-        items = [function(x) if type(x) is np.ndarray else apply(function, x) for x in tree]
-    return tuple.__new__(type(tree), items) if form == "named" else type(tree)(items)
+        found = {}
+        for key, part in tree.items():
+            found[key] = _mapped(function, part)
+        return found
+    items = []
+    for part in tree:
+        items.append(_mapped(function, part))
+    return tuple.__new__(of, items) if form == "named" else of(items)
 
 
 _FORMS: dict[type, str] = {type(None): "none"}
@@ -69,11 +80,24 @@ def _form(of: type) -> str:
 
 def leaves(tree: Tree, like: Tree = None) -> list[Any]:
     """Return the leaves of a tree, in the order of the tree `like` where that is given."""
-    if like is None and type(tree) is np.ndarray:
-        return [tree]
     found: list[Any] = []
-    apply(lambda _, leaf: found.append(leaf), tree if like is None else like, tree)
+    _gather(found, tree, tree if like is None else like)
     return found
+
+
+def _gather(found: list[Any], tree: Tree, like: Tree) -> None:
+    form = _FORMS.get(type(like)) or _form(type(like))
+    if form == "leaf":
+        found.append(tree)
+    elif form == "record":
+        for name in like.arrays:
+            _gather(found, getattr(tree, name), getattr(like, name))
+    elif form == "dict":
+        for key, part in like.items():
+            _gather(found, tree[key], part)
+    elif form != "none":
+        for part, its_like in zip(tree, like, strict=True):
+            _gather(found, part, its_like)
 
 
 def named(tree: Tree, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -92,7 +116,7 @@ def named(tree: Tree, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
 def rebuild(like: Tree, new_leaves: Iterable[Any]) -> Tree:
     """Return a tree shaped as `like` that holds `new_leaves`."""
     supply = iter(new_leaves)
-    return apply(lambda _: next(supply), like)
+    return _mapped(lambda _: next(supply), like)
 
 
 def where(test: Array, new: Tree, old: Tree) -> Tree:

@@ -8,6 +8,8 @@ from factorgraph.engine import tree
 from factorgraph.engine.program import Access, Edge, Index, Send, accesses
 from factorgraph.engine.tree import Tree
 
+_READ = Access | Index
+
 
 class Derived:
     """``function(*args)``, for trees of edges, accesses, other `Derived` and plain constants."""
@@ -21,7 +23,7 @@ class Derived:
         for leaf in tree.leaves(self.args):
             if isinstance(leaf, Derived):
                 found.extend(leaf.reads())
-            elif isinstance(leaf, Access | Index):
+            elif isinstance(leaf, _READ):
                 found.append(leaf)
         return list(dict.fromkeys(found))
 
@@ -31,7 +33,7 @@ class Derived:
         def resolve(leaf: Any) -> Tree:
             if isinstance(leaf, Derived):
                 return leaf.value(messages)
-            return messages[leaf] if isinstance(leaf, Access | Index) else leaf
+            return messages[leaf] if isinstance(leaf, _READ) else leaf
 
         return self.function(*tree.apply(resolve, self.args))
 

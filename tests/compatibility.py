@@ -16,7 +16,7 @@ import numpy as np
 import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import stats
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logsumexp, ndtri
 
 import factorgraph as fg
 from factorgraph import nodes, schedules
@@ -419,14 +419,28 @@ def best(case, schedule):
     return "exact" if found.exact else "approx."
 
 
+class Stratified(np.random.Generator):
+    """Fills arrays with a Latin hypercube along their first axis, which is that of the draws."""
+
+    def random(self, *, out):
+        strata = self.permuted(np.indices(out.shape)[0], axis=0)
+        out[...] = (strata + super().random(out.shape)) / len(out)
+        return out
+
+    def standard_normal(self, *, out):
+        return ndtri(self.random(out=out), out=out)
+
+
 def sample(case, schedule):
+    """A chain draws one at a time, so it gets few draws whose mean is as sure as that of many."""
+    chains = schedules.Filter | schedules.ForwardBackward | schedules.Exact | None
+    few = isinstance(case, Chain) and isinstance(schedule, chains)
+    n, seed = (40, Stratified(np.random.PCG64(0))) if few else (500, 0)
     if schedule is None:
-        refined = any(factor.has.reweighted for factor in case.graph().factors)  # slow in NumPy
-        draws = fg.sample(
-            case.graph(), case.given(), 500, seed=0, compiled=refined or integrates(case)
-        )
+        compiled = integrates(case) or any(f.has.reweighted for f in case.graph().factors)
+        draws = fg.sample(case.graph(), case.given(), n, seed=seed, compiled=compiled)
     else:
-        draws = fg.infer(case.graph(), case.given(), schedule, compiled=False).sample(500, seed=0)
+        draws = fg.infer(case.graph(), case.given(), schedule, compiled=False).sample(n, seed=seed)
     for name, right in case.oracle().beliefs.items():
         if name in case.given():
             continue

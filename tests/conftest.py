@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Workers inherit these. Each has a core, on which another's idle BLAS threads would spin.
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(name, "1")
+gc.set_threshold(100_000)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,6 +27,13 @@ def kernel_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ.setdefault("FACTORGRAPH_CACHE", str(shared / "kernels"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Spare the garbage collector from searching all that earlier modules left alive."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
-import scipy.linalg
 from scipy.special import logsumexp
 
 import factorgraph as fg
@@ -115,7 +114,7 @@ class Solution:
         self.weights = np.exp(self.log_weights - self.log_evidence)
 
     def _given(self, path, data):
-        log_weight, rows, targets, noises = 0.0, [np.zeros((0, self.size))], [], [np.zeros((0, 0))]
+        log_weight, rows, targets, noises = 0.0, [np.zeros((0, self.size))], [], []
         eye = np.eye(self.size)
         for f in self.model.factors:
             for t in self.model.steps(f, self.length):
@@ -136,10 +135,15 @@ class Solution:
                 rows.append(eye[where[seen]])
                 targets.extend(data[name][t][seen])
                 noises.append(np.zeros((seen.sum(),) * 2))
-        H, b, R = np.vstack(rows), np.array(targets), scipy.linalg.block_diag(*noises)
-        m = len(b)
-        system = np.block([[R, H], [H.T, np.zeros((self.size,) * 2)]])
-        if len(system) and np.linalg.cond(system) > 1e9:
+        H, b = np.vstack(rows), np.array(targets)
+        m, at = len(b), 0
+        system = np.zeros((m + self.size,) * 2)  # [[R, H], [H.T, 0]], with the noises along R
+        system[:m, m:], system[m:, :m] = H, H.T
+        for noise in noises:
+            system[at : at + len(noise), at : at + len(noise)] = noise
+            at += len(noise)
+        spectrum = abs(np.linalg.eigvalsh(system))
+        if len(system) and spectrum.max() >= 1e9 * spectrum.min():
             raise Degenerate
         inverse = np.linalg.inv(system)
         log_weight -= 0.5 * (b @ inverse[:m, :m] @ b + np.linalg.slogdet(system)[1])

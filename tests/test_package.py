@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import shutil
 import subprocess
 import sys
@@ -20,8 +21,17 @@ MAY_IMPORT = {
 FACE = {ROOT / "factorgraph" / name for name in ("__init__.py", "__main__.py")}
 
 
+@functools.cache
+def declarations(path):
+    """Return a file's imports and classes, however deeply they are nested."""
+    pending = [ast.parse(path.read_text("utf-8"))]
+    for node in pending:
+        pending += (x for x in ast.iter_child_nodes(node) if not isinstance(x, ast.expr))
+    return [x for x in pending if isinstance(x, ast.Import | ast.ImportFrom | ast.ClassDef)]
+
+
 def imported(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    for node in declarations(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -46,7 +56,7 @@ def test_imports_run_down_only(folder):
 def test_no_two_classes_share_a_name():
     homes = collections.defaultdict(list)
     for path in (path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        for node in declarations(path):
             if isinstance(node, ast.ClassDef):
                 homes[node.name].append(str(path.relative_to(ROOT)))
     # The manual shows both: what a cost's `expansion` returns, and a term of a fit's surrogate.

@@ -158,7 +158,7 @@ class Tape:
     def step(self, function: Any, *arguments: np.ndarray) -> np.ndarray:
         """Append a function of the arrays at some places, and return the places of its result."""
         found = np.asarray(self._call(function, [self.values[at] for at in arguments]), float)
-        moving = tuple(np.count_nonzero(self.fixed[at]) < at.size for at in arguments)
+        moving = tuple(bool(np.count_nonzero(self.fixed[at]) < at.size) for at in arguments)
         if not (any(moving) or isinstance(function, Casewise)):
             return self.constant(found)
         out = slice(self.size, self.size + found.size)

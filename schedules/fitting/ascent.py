@@ -232,8 +232,9 @@ class Ascent:
         point, likelihood = self._point, self._likelihood
         if self._renewed is not point:
             self._renew()
-        metric, theta = self._metric, self._metric.proposal
-        position = likelihood.chart.position(theta, point.position)
+        metric = self._metric
+        theta: np.ndarray | None = metric.proposal
+        position = likelihood.chart.position(metric.proposal, point.position)
         if point.bends.any():
             newton = point.position + metric(point.gradient)
             position, theta = np.where(point.bends > 0, newton, position), None

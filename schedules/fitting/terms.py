@@ -127,7 +127,7 @@ class Gatherer:
             if earlier is not None:
                 cells = replace(cells, earlier=replace(cells, numbers=earlier))
             for term in learner.surrogates(total, cells):
-                kind = found[_KINDS[type(term)]]
+                kind: list[Any] = found[_KINDS[type(term)]]
                 kind.append(_variances(term) if kind is found.covariances else term)
         return found
 
@@ -153,4 +153,4 @@ def _variances(term: Any) -> Any:
     if (term.entries[..., off] != CONSTANT).any() or term.value[..., off].any():
         return term
     matrices = (linalg.diagonal(x)[..., None, None] for x in term[:-2])
-    return type(term)(*matrices, term.count[..., None], np.expand_dims(term.floor, -1))  # type: ignore[call-arg]
+    return type(term)(*matrices, term.count[..., None], np.expand_dims(term.floor, -1))

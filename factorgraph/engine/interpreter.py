@@ -99,7 +99,8 @@ class Interpreter:
         values = tree.leaves(message, edge.like)
         for (array, index), value in zip(self._cells(access), values, strict=True):
             if add:
-                np.add.at(array, index, value)
+                # Some versions of NumPy read past a value that only broadcasts to the index.
+                np.add.at(array, index, np.broadcast_to(value, np.shape(array[index])))
             else:
                 array[index] = value
 

@@ -24,3 +24,13 @@ def test_an_array_of_positions_gathers_and_scatters(compiled, shape):
     np.testing.assert_allclose(
         workspace[total], source**2 * np.bincount(where.ravel(), minlength=6)
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_row_that_is_added_at_a_matrix_of_positions_broadcasts(compiled):
+    index, total = Edge("index", Spec((2, 2), int)), Edge("total", Spec(), ("cell",), fill=0.0)
+    send = Send("row", lambda: np.array([1.0, 2.0]), [], total.at(cell=index.at()), add=True)
+    runner = Runner(Program([send]))
+    workspace = runner.workspace({"cell": 4}, {index: [[0, 1], [2, 3]]})
+    runner.run(workspace, compiled)
+    assert workspace[total].tolist() == [1, 2, 1, 2]

@@ -56,6 +56,11 @@ class Normal(Factor):
         """Only the inputs of computed arrays: the mean is affine in all its variables together."""
         return [atom for each in self.varying for atom in each.atoms() if isinstance(atom, Ref)]
 
+    @property
+    def effort(self) -> int:
+        """One, and more for so many components that factorising takes most of the time."""
+        return 1 + self.size**2 // 1000
+
     def check(self) -> None:
         """Require the variable, its mean and its covariance to agree in size."""
         out, mean = self.ports["out"], self.ports["mean"]

@@ -254,10 +254,10 @@ def _by_cholesky(task: Conditioning) -> tuple[Array, Factors]:
     prior, past_root = others.cov, None
     if past:
         back = later.root @ carry[..., :past]
-        posterior = prior[..., :past, :past]  # the identity, unless a `tilted` rule has moved it
+        before = prior[..., :past, :past]  # the identity, unless a `tilted` rule has moved it
+        posterior = before + linalg.upper_gram(back, back)
         for spent in (pull[..., :past], carry[..., :past]):
             posterior = posterior - linalg.upper_gram(spent, spent)
-        posterior = posterior + linalg.upper_gram(back, back)
         past_root = linalg.cholesky(posterior, np.full(past, WELL_CONDITIONED))
         regular &= (diagonal(past_root) > 0).all()
     prior, pulled, carried = prior[..., past:, past:], pull[..., past:], carry[..., past:]

@@ -56,7 +56,10 @@ class Lowering:
             x: store for store in stores for x in fusion.added_as_made(store, self.users)
         }
         self._long = sum(map(_length, recording.root.nodes)) > LONG_KERNEL
-        self._emit(recording.root.nodes)
+        last = max((i for i, x in enumerate(recording.root.nodes) if x.op == "loop"), default=0)
+        for i, node in enumerate(recording.root.nodes):  # what is hoisted out of loops runs once
+            with self._rarely(self._long and i < last and node.op != "loop"):
+                self._emit([node])
         self.values.clear()  # some refer to this object, so only the collector would free them
 
     def _emit(self, nodes: Sequence[TraceNode]) -> None:

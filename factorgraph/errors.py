@@ -48,6 +48,14 @@ class ImpossibleEvidenceError(DataError):
     """The data have probability zero under the graph."""
 
 
+def impossible(subject: str, cause: str) -> ImpossibleEvidenceError:
+    """Return the error for some evidence that a `cause` rules out."""
+    return ImpossibleEvidenceError(
+        f"{subject} is impossible: {cause}. Check the data, or give the zero probability or zero "
+        "noise that rules it out a small positive value."
+    )
+
+
 class ImproperError(FactorGraphError, ValueError):
     """A belief is flat along some direction, so the quantity asked for does not exist."""
 

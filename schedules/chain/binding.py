@@ -17,9 +17,9 @@ from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import (
     DataError,
     FactorGraphError,
-    ImpossibleEvidenceError,
     ImproperError,
     ScheduleError,
+    impossible,
 )
 from factorgraph.families import scalar
 from factorgraph.layout.flat.linear import true_evidence
@@ -220,11 +220,9 @@ class ChainBinding(Binding):
     def refusal(self, evidence: Array, where: str, data: Mapping[str, Array]) -> FactorGraphError:
         """Return the error for a step that did not come out finite, given its evidence and data."""
         if (evidence == -np.inf).any():
-            return ImpossibleEvidenceError(
-                f"The evidence{where} is impossible: {_shown(self.grounding.template, data)} has "
-                "probability zero given what came before. Check the data, or give the zero "
-                "probability or zero noise that rules it out a small positive value."
-            )
+            seen = _shown(self.grounding.template, data)
+            cause = f"{seen} has probability zero given what came before"
+            return impossible(f"The evidence{where}", cause)
         names = ", ".join([v.name for v in self.grounding.hidden if v.kind == "real"][:8])
         if (evidence == np.inf).any():
             return RoundOffError(

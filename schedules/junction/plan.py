@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from factorgraph.errors import ImpossibleEvidenceError
+from factorgraph.errors import ImpossibleEvidenceError, impossible
 from factorgraph.layout import elimination_order
 from factorgraph.layout.flat import Flat
 from factorgraph.layout.flat.linear import true_evidence
@@ -207,7 +207,4 @@ class TreePlan:
                 "factors around it allow none. Check their zeros."
             )
         where = batch_place(loaded.evidence.problem, loaded.evidence.first + member)
-        raise ImpossibleEvidenceError(
-            f"The evidence{where} is impossible: {seen} has probability zero. Check the data, or "
-            "give the zero probability or zero noise that rules it out a small positive value."
-        )
+        raise impossible(f"The evidence{where}", f"{seen} has probability zero")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from factorgraph.engine.program import Edge, Program, Scan, Send, Step
+from factorgraph.engine.program import Edge, Program, Send, scanned
 from factorgraph.engine.runner import Runner
 from factorgraph.engine.tree import Spec, Tree, apply
 from factorgraph.engine.workspace import Workspace
@@ -69,8 +69,7 @@ class Sends:
                 c: (f, link) for f in forest for c, link in zip(f.children, f.links, strict=True)
             }
             sends += [self._spread(clique, above.get(clique)) for clique in reversed(forest)]
-        steps: Sequence[Step] = [Scan(batch, sends)] if batch else sends
-        self.runner = InterpretedRunner(Program(steps))
+        self.runner = InterpretedRunner(Program(scanned(self.dims, sends)))
 
     def load(self, evidence: Evidence) -> Workspace:
         """Return a workspace that holds every factor's table or rows."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 
 from factorgraph.data.problem import Problem
-from factorgraph.errors import ImpossibleEvidenceError, ImproperError, ScheduleError
+from factorgraph.errors import ImproperError, ScheduleError, impossible
 from factorgraph.factor import Factor
 from factorgraph.layout.flat import Question
 from factorgraph.layout.flat.linear import true_evidence
@@ -150,7 +150,4 @@ def _impossible(problem: Problem, member: int, cause: str) -> NoReturn:
         single = variable.kind == "discrete" and not values.ndim and values >= 0
         seen.append(f"{name} = {variable.labels[int(values)]!r}" if single else name)
     subject = f"The evidence{where} ({', '.join(seen)})" if seen else "Every state of the graph"
-    raise ImpossibleEvidenceError(
-        f"{subject} is impossible: {cause}. Check the data, or give the zero probability or zero "
-        "noise that rules it out a small positive value."
-    )
+    raise impossible(subject, cause)

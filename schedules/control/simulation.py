@@ -316,11 +316,11 @@ def _bounds(task: Task) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     for factor in (each.instance.factor for each in task.stage.constraints):
         if "quantity" not in factor.ports or len(factor.refs) > 1 or factor.dims != (TIME,):
             continue
-        part = components_of(factor.ports["quantity"])
+        picked = components_of(factor.ports["quantity"])
         sides = factor.ports["lower"], factor.ports["upper"]
-        if part is None or any(x.values.dims for x in sides):
+        if picked is None or any(x.values.dims for x in sides):
             continue
-        source, chosen = part
+        source, chosen = picked
         found = np.outer([-np.inf, np.inf], np.ones(source.variable.size))
         found[0, chosen], found[1, chosen] = map(task.number, sides)
         lower, upper = np.where(abs(found) < NO_BOUND, found, np.copysign(np.inf, found))

@@ -91,8 +91,8 @@ def cholesky(matrix: Array, floor: Array = None, share: float = 0.0) -> Array:
         floor, share = np.zeros(n), share or ROUND_OFF
     looped = seldom() or math.prod(matrix.shape[:-2]) >= PANEL
     if (n > PANEL or (n > 2 and looped)) and _compiled(matrix):
-        arrays = (trace.cast(node_of(x), float) for x in (matrix, floor))
-        return Traced(trace.cholesky(*arrays, share=share))[..., :m]
+        whole, least = (trace.cast(node_of(x), float) for x in (matrix, floor))
+        return Traced(trace.cholesky(whole, least, share))[..., :m]
     if share:
         floor = np.maximum(share * diagonal(matrix), floor)
     if n > PANEL:

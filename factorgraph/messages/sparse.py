@@ -11,7 +11,7 @@ import numpy as np
 from factorgraph.engine import linalg
 from factorgraph.engine.control import cond, loop, scan
 from factorgraph.engine.tracing.functions import lift
-from factorgraph.engine.tree import Array
+from factorgraph.engine.tree import Array, Tree
 
 #: Shorter columns are not worth packing.
 LEAST_ROWS = 48
@@ -47,7 +47,7 @@ class PackedTable(NamedTuple):
             # For each entry, from the last row up: the first nonzero row from there on, or n.
             nearest = np.moveaxis(scan(n, upward, np.full(columns, n))[1], 0, -1)
 
-            def take(k: Array, state: tuple[Array, Array]) -> tuple[tuple[Array, Array], ...]:
+            def take(k: Array, state: tuple[Array, Array]) -> tuple[Tree, Tree]:
                 start = state[0]
                 row = linalg.pick(nearest, np.maximum(n - 1 - start, 0), -1)
                 row = np.where(start < n, row, n)

@@ -136,7 +136,7 @@ def _copy(node: TraceNode, args: list[TraceNode]) -> TraceNode:
         attrs = (start + offset, strides)
         return trace.record("gather", (base, args[1]), node.shape, node.kind, attrs)
     if node.op == "matmul":
-        return trace.matmul(*args)
+        return trace.matmul(args[0], args[1])
     if node.op not in ("map", "concatenate", "reduce"):
         raise OpaqueError(node.op)
     return trace.record(node.op, args, node.shape, node.kind, node.attrs)

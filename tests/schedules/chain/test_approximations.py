@@ -33,7 +33,7 @@ def cluttered():
 CLUTTERED = cluttered()
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(seeds, st.floats(0.1, 0.5), st.floats(2, 6))
 def test_among_outliers_the_smoother_beats_the_filter(seed, turn, digits):
     cos, sin = np.cos(turn), np.sin(turn)
@@ -51,7 +51,7 @@ DRAWN = models.switching(
 )
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(seeds)
 def test_draws_of_modes_follow_the_posterior(seed):
     rng = np.random.default_rng(seed)

@@ -181,7 +181,8 @@ class Problem:
     def present(self, name: str) -> np.ndarray:
         """Return where along those dimensions a variable has any data."""
         gaps = missing(self.values[name])
-        return ~gaps if self.template.variables[name].kind == "discrete" else ~gaps.all(-1)
+        discrete = self.template.variables[name].kind == "discrete"
+        return ~np.asarray(gaps if discrete else gaps.all(-1))
 
     def require_inputs(self) -> None:
         """Raise unless every input that a factor reads has data."""

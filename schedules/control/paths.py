@@ -203,7 +203,7 @@ class PathIntegralBinding(Binding["Paths"]):
     def _weights(self, belief: Belief, start: Numbers, problem: Problem | None) -> np.ndarray:
         """Return the weights (modes, choices) of the inputs' means at the first step."""
         stage = self.stage
-        probs = np.ones(1)
+        probs: np.ndarray = np.ones(1)
         if belief.states:
             probs = belief.probs.values if stage.m else belief.values
         probs = probs.reshape(-1, math.prod(shape(stage.choices)))

@@ -12,6 +12,10 @@ FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--disable-extensions"),
     *("--no-default-browser-check", "--mute-audio", "--remote-debugging-pipe"),
+    # No window, renderer or copy of a page that the tests would never look at.
+    "--no-startup-window",
+    "--disable-features=BackForwardCache,RenderDocument,SpareRendererForSitePerProcess,"
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup",
 ]
 LAPTOP, PHONE = (1366, 768), (390, 844)
 CODES = {"Enter": 13, "Escape": 27, "Tab": 9, "End": 35, "Home": 36}

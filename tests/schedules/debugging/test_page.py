@@ -1,5 +1,6 @@
 """The exported page, in a real browser: it shows the run's numbers, and leads to its faults."""
 
+import functools
 import html
 import itertools
 import json
@@ -113,6 +114,15 @@ RUNS = {
 }
 
 
+@functools.cache
+def exported(case):
+    """Return the text of a run's page, and the steps and the result that the run then gives."""
+    run = RUNS[case]()
+    text = run.page().text
+    assert run.last is None
+    return text, list(run), run.finish()
+
+
 def number(text):
     return float(text.replace("∞", "inf"))
 
@@ -167,9 +177,8 @@ def drawn(step):
 
 @pytest.mark.parametrize("case", RUNS)
 def test_every_message_shows_its_numbers_first_and_its_way_at_both_widths(browser, case):
-    run = RUNS[case]()
-    text, steps, compared = run.page().text, list(run), 0
-    walks = []
+    text, steps, _ = exported(case)
+    walks, compared = [], 0
     for width, height in (LAPTOP, PHONE):
         browser.open(text, (width, height))
         assert browser.evaluate("document.documentElement.scrollWidth") <= width
@@ -212,10 +221,7 @@ CHARTS = {
 
 @pytest.mark.parametrize("case", CHARTS)
 def test_the_overview_holds_the_result_that_the_run_then_reaches(browser, case):
-    run, (title, position, expected) = RUNS[case](), CHARTS[case]
-    text = run.page().text
-    assert run.last is None
-    result = run.finish()
+    (text, _, result), (title, position, expected) = exported(case), CHARTS[case]
     for size in (LAPTOP, PHONE):
         browser.open(text, size)
         assert_allclose(numbers(readout(browser, title, position)), expected(result), 5e-4)
@@ -224,7 +230,7 @@ def test_the_overview_holds_the_result_that_the_run_then_reaches(browser, case):
 @pytest.mark.parametrize("size", [LAPTOP, PHONE])
 def test_an_outlier_is_named_at_once_and_a_click_leads_to_its_message(browser, size):
     run = outlier()
-    browser.open(run.page().text, size)
+    browser.open(exported("chain")[0], size)
     step = run.until(schedules.Surprising(10))
     miss = abs(step.message["innovation"]).min().item()
     assert f"{miss:.3g} standard deviations" in browser.text("#findings li")
@@ -244,9 +250,9 @@ def test_an_outlier_is_named_at_once_and_a_click_leads_to_its_message(browser, s
 
 
 def test_the_address_keeps_the_place_through_a_reload_and_the_back_button(browser):
-    run = outlier()
-    browser.open(run.page().text, address="#12")
-    titles = [step.title for step in run]
+    text, steps, _ = exported("chain")
+    browser.open(text, address="#12")
+    titles = [step.title for step in steps]
     assert browser.text("#title") == titles[11]
     browser.press("ArrowRight", "ArrowRight", "PageDown")
     browser.evaluate("new Promise((done) => setTimeout(done, 400))")
@@ -262,7 +268,7 @@ def test_the_address_keeps_the_place_through_a_reload_and_the_back_button(browse
     browser.press("o")
     browser.evaluate("history.back(); new Promise((done) => onhashchange = () => done())")
     assert browser.each("#message", "e.hidden") == [False]
-    browser.open(run.page().text, address="#9999&follow=link-70-x&find=%28")
+    browser.open(text, address="#9999&follow=link-70-x&find=%28")
     assert browser.text("#title") == titles[-1]
 
 
@@ -279,13 +285,13 @@ def test_a_search_narrows_the_list_and_the_arrows_keep_to_it(browser):
 
 
 def test_a_grid_is_drawn_member_by_member_and_one_can_be_followed(browser):
-    run = grid()
-    browser.open(run.page().text)
-    beliefs = [step.message.swap_dims(edge="variable") for step in run if step.edge == "beliefs"]
-    up = run.finish()["v"].probs.values[4, 1]
+    text, steps, post = exported("loopy")
+    browser.open(text)
+    beliefs = [step.message.swap_dims(edge="variable") for step in steps if step.edge == "beliefs"]
+    up = post["v"].probs.values[4, 1]
     assert f"v[4] up {up:.2f}" in browser.each("#graph .node title")
     assert browser.each("#evidence button") == ["v[0] = down"]
-    assert_allclose(numbers(readout(browser, "Largest change", 2)), run.finish().residual, 5e-4)
+    assert_allclose(numbers(readout(browser, "Largest change", 2)), post.residual, 5e-4)
     browser.click("#graph .node", "v[4]")
     assert tables(browser, "#result")[0]["rows"][0][0].endswith("v.at(4)")
     first = next(each for each in beliefs if "v.at(4)" in each["variable"])
@@ -300,15 +306,15 @@ def test_a_grid_is_drawn_member_by_member_and_one_can_be_followed(browser):
 
 
 def test_a_tree_names_its_evidence_keeps_its_tables_and_builds_each_belief(browser):
-    run = lawn()
-    browser.open(run.page().text)
+    text, _, post = exported("junction tree")
+    browser.open(text)
     assert browser.each("#evidence button") == ["slip = yes"]
-    wet = run.finish()["wet"].probs.values
+    wet = post["wet"].probs.values
     assert_allclose([number(x) for _, x in tables(browser, ".cards")[2]["rows"]], wet, 5e-4)
     browser.press("m")
     (table,) = (x for x in tables(browser, "#reads") if x["caption"] == "P(wet | rain, hose)")
     assert table["rows"][0] == ["no", "no", "0.98", "0.02"]
-    browser.open(lawn(schedules.SumProduct()).page().text)
+    browser.open(exported("sum-product")[0])
     browser.press("/", *"slip wet sum-product inward", "Enter", "End")
     prior = [0.5272, 0.4728]
     assert_allclose(
@@ -347,9 +353,8 @@ def test_a_late_state_every_component_and_a_far_mean_are_all_shown(browser):
 
 
 def test_a_plan_shows_its_path_and_without_a_start_no_action(browser):
-    run = plan()
-    browser.open(run.page().text)
-    policy = run.finish()
+    text, _, policy = exported("plan")
+    browser.open(text)
     assert_allclose(numbers(readout(browser, "x, path", 2)), policy.path["x"][2], 5e-4)
     facts = dict(zip(browser.each(".facts dt"), browser.each(".facts dd"), strict=True))
     assert_allclose(

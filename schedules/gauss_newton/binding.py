@@ -13,6 +13,8 @@ from factorgraph.engine import tree
 from factorgraph.engine.program import Edge, Program, Repeat, Send
 from factorgraph.engine.tracing.trace import RECORDER, TraceError
 from factorgraph.engine.tree import Spec
+from factorgraph.engine.user_code.pinning import Session
+from factorgraph.engine.wiring import Derived, wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import DataError, FactorGraphError, warn_unconverged
 from factorgraph.families import scalar
@@ -30,6 +32,8 @@ from factorgraph.schedules.junction.posterior import TreePosterior
 from factorgraph.schedules.junction.sends import InterpretedRunner
 
 ITERATION = "iteration"
+#: The evidence of the members that are still searching, at their trial points, and their places.
+Searching = tuple[Evidence, np.ndarray]
 
 
 def in_numpy(rule: Callable[..., Any], *args: Any) -> Any:
@@ -85,14 +89,15 @@ class ModeSearch(Binding):
         self._given = Edge("given", tree.spec_of((evidence.states, evidence.readings, numbers)))
         like = tree.spec_of(SearchState.at(evidence.readings))
         self.estimate = Edge("estimate", like, view=families.EstimateFamily(plan, problem))
-        state, lines, body = [self._given, self.estimate], [], []
+        state = [Derived(self._unpacked, self._given, self.estimate), self.estimate]
+        lines, body = [], []
         for source in plan.tangents:
             view = families.TangentFamily(source, problem)
             lines.append(Edge(f"{source.group} -> {view.receivers}", view=view))
             rule = functools.partial(in_numpy, self._linearise, source)
-            body.append(Send("linearise", rule, state, lines[-1], source=source.group.origin(0)))
+            body.append(wire("linearise", rule, state, lines[-1], source=source.group.origin(0)))
         rule = functools.partial(in_numpy, self._advance)
-        body.append(Send("eliminate, or shorten the step", rule, [*state, lines], self.estimate))
+        body.append(wire("eliminate, or shorten the step", rule, [*state, lines], self.estimate))
         self.runner = repeated(body, self.estimate, lambda x: x.status != SEARCHING)
 
     @classmethod
@@ -112,27 +117,32 @@ class ModeSearch(Binding):
 
     def load(self, problem: Problem) -> Workspace:
         """Return a workspace that holds a problem's data and numbers, and the point to start at."""
-        problem, layout, guess = with_outputs(problem), self.plan.layout, self.guess
-        evidence = Evidence.of(layout, problem)
-        values = guess if isinstance(guess, np.ndarray) else start.guessed(layout, problem, guess)
-        values = np.where(np.isnan(evidence.readings), values, evidence.readings)
-        if not isinstance(guess, np.ndarray):
-            values = start.smoothed(layout, problem, values)
-        with np.errstate(all="ignore"):
-            point = start.completed(self.plan, evidence, values)
+        evidence, estimate = self._start(problem)
         numbers = [problem.number(which) for which in self._coefficients]
         given = {self._given: (evidence.states, evidence.readings, numbers)}
         return self.runner.workspace(
-            {ITERATION: self.iterations}, given | {self.estimate: SearchState.at(point)}
+            {ITERATION: self.iterations}, given | {self.estimate: estimate}
         )
 
     def result(self, problem: Problem, workspace: Workspace) -> "LaplacePosterior":
         """Return the beliefs about the last accepted point, and warn unless that is a mode."""
-        estimate = tree.apply(np.copy, workspace[self.estimate])
-        self.warn(problem, estimate)
-        return self.posterior(
-            problem, estimate.point, estimate.status, estimate.iterations, estimate.length
-        )
+        return self._ended(problem, tree.apply(np.copy, workspace[self.estimate]))
+
+    def solve(self, problem: Problem, compiled: bool | None = None) -> "LaplacePosterior":
+        """As `result`, for a search that nobody steps through."""
+        return self._ended(problem, self.found(problem))
+
+    def found(self, problem: Problem) -> SearchState:
+        """Return the state in which the search ends. Its messages go on no edges."""
+        whole, state = self._start(problem)
+        with Session(), np.errstate(all="ignore"):
+            for _ in range(self.iterations):
+                active = _searching(whole, state)
+                lines = [self._linearise(source, active, state) for source in self.plan.tangents]
+                state = self._advance(active, state, lines)
+                if SEARCHING not in state.status:
+                    break
+        return state
 
     def warn(self, problem: Problem, estimate: SearchState) -> None:
         """Warn if a search has not converged, unless its length was fixed."""
@@ -160,36 +170,59 @@ class ModeSearch(Binding):
         found.iterations, found.residual = int(iterations.max()), float(length.max())
         return found
 
-    def _evidence(self, given: Any, estimate: SearchState) -> tuple[Evidence, Any]:
-        """Return the members that are still searching, at their trial points, and their places."""
+    def _start(self, problem: Problem) -> tuple[Evidence, SearchState]:
+        problem, layout, guess = with_outputs(problem), self.plan.layout, self.guess
+        evidence = Evidence.of(layout, problem)
+        values = guess if isinstance(guess, np.ndarray) else start.guessed(layout, problem, guess)
+        values = np.where(np.isnan(evidence.readings), values, evidence.readings)
+        if not isinstance(guess, np.ndarray):
+            values = start.smoothed(layout, problem, values)
+        with np.errstate(all="ignore"):
+            return evidence, SearchState.at(start.completed(self.plan, evidence, values))
+
+    def _ended(self, problem: Problem, estimate: SearchState) -> "LaplacePosterior":
+        self.warn(problem, estimate)
+        return self.posterior(
+            problem, estimate.point, estimate.status, estimate.iterations, estimate.length
+        )
+
+    def _unpacked(self, given: Any, estimate: SearchState) -> Searching:
         states, readings, arrays = given
         pairs = zip(self._coefficients, arrays, strict=True)
         numbers = {which: x for which, x in pairs if not np.array_equal(x, which.values.array)}
-        whole = Evidence(replace(self._form, numbers=numbers), states, readings, 0, estimate.trial)
-        members = np.flatnonzero(estimate.status == SEARCHING)
-        return whole.take(members), members
+        whole = Evidence(replace(self._form, numbers=numbers), states, readings)
+        return _searching(whole, estimate)
 
-    def _linearise(self, source: Tangents, given: Any, estimate: SearchState) -> families.Tangent:
-        (evidence, members), faults = self._evidence(given, estimate), list[FactorGraphError]()
+    def _linearise(
+        self, source: Tangents, active: Searching, estimate: SearchState
+    ) -> families.Tangent:
+        (evidence, members), faults = active, list[FactorGraphError]()
         rows: Rows = source.about(evidence, estimate.near[members], faults=faults)
-        finite = np.isfinite(rows.log_scale + rows.values[..., -1]).all()
-        if not (finite or estimate.iterations.any()):
+        first = not estimate.iterations.any()
+        if first and not np.isfinite(rows.log_scale + rows.values[..., -1]).all():
             cause = str(faults[0] if faults else f"{source.group} is not finite")
             cause = cause.partition(", so the")[0]
             raise DataError(f"{cause}, where the search starts. Give GaussNewton a better guess=.")
         return families.Tangent(rows, members)
 
     def _advance(
-        self, given: Any, old: SearchState, lines: Sequence[families.Tangent]
+        self, active: Searching, old: SearchState, lines: Sequence[families.Tangent]
     ) -> SearchState:
         if not lines:
             return old._replace(status=np.full_like(old.status, CONVERGED), length=0.0 * old.share)
-        (evidence, members), new = self._evidence(given, old), tree.apply(np.copy, old)
-        own = SearchState(*(x[members] for x in old))
-        found = search.advanced(self.plan, self.tol, evidence, own, [x.rows for x in lines])
+        (evidence, members), tangents = active, [x.rows for x in lines]
+        if len(members) == len(old.status):
+            return search.advanced(self.plan, self.tol, evidence, old, tangents)
+        new, own = tree.apply(np.copy, old), SearchState(*(x[members] for x in old))
+        found = search.advanced(self.plan, self.tol, evidence, own, tangents)
         for into, values in zip(new, found, strict=True):
             into[members] = values
         return new
+
+
+def _searching(whole: Evidence, estimate: SearchState) -> Searching:
+    members = np.flatnonzero(estimate.status == SEARCHING)
+    return whole._replace(point=estimate.trial).take(members), members
 
 
 class LaplacePosterior(TreePosterior):

@@ -144,7 +144,7 @@ class HorizonStep(StepProgram):
                 f"{layout.variable(unknown[0]).name!r} is discrete and has no data at time {t}. A "
                 "moving horizon moves only real variables: give it, or leave the schedule out."
             )
-        found = search.run(problem)[search.estimate]
+        found = search.found(problem)
         search.warn(problem, found)
         values, upcoming = {}, old.upcoming
         for name, before in old.values.items():

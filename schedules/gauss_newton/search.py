@@ -13,10 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from factorgraph.engine import tree
+from factorgraph.factor import Factor
 from factorgraph.messages.rows import Rows
 from factorgraph.schedules.gauss_newton import trust_region
 from factorgraph.schedules.gauss_newton.plan import MET, TangentPlan
+from factorgraph.schedules.gauss_newton.tangents import Tangents
 from factorgraph.schedules.junction.evidence import Evidence
+from factorgraph.template import Template
 
 SEARCHING, CONVERGED, STALLED = range(3)
 #: How many accepted points a trial is held against.
@@ -71,68 +74,54 @@ class SearchState(NamedTuple):
         return self.point + self.share[:, None] * self.step
 
 
-class Measures(NamedTuple):
-    """What some rows say of their point, and of a step from it.
+class Residuals(NamedTuple):
+    """All the rows with noise end to end, (batch, rows), and what they say of their point.
 
     `cost` is minus the log density, which round-off may move by `slack`. `floor` is the length of
-    a step that round-off alone would cause, and `largest` the step's largest change to a residual.
+    a step that round-off alone would cause.
     """
 
+    values: np.ndarray
     cost: np.ndarray
     slack: np.ndarray
-    violation: np.ndarray
-    slope: np.ndarray
-    length: np.ndarray
     floor: np.ndarray
-    largest: np.ndarray
 
-
-def measures(
-    plan: TangentPlan, evidence: Evidence, tangents: Sequence[Rows], step: np.ndarray
-) -> Measures:
-    """Sum over the rows. A missing reading just follows its prediction, and so has no cost."""
-    sums, largest = np.zeros((6, len(step))), np.zeros(len(step))
-    for source, (values, extent, exact, log_scale) in zip(plan.tangents, tangents, strict=True):
-        along, right, size = np.take(step, source.cells, 1), values[..., -1], extent[..., -1]
-        moved, cost = np.einsum("...ij,...j", values[..., :-1], along), -log_scale[..., 0]
-        if exact.any():
-            allowed = MET * (size + np.matvec(extent[..., :-1], abs(along)))
-            sums[2] += np.where(exact, np.maximum(abs(right) - allowed, 0.0), 0.0).sum((1, 2))
-            right, size, moved = (np.where(exact, 0.0, x) for x in (right, size, moved))
-        sums[4:] += _dot(moved, moved), _dot(size, size) * ROUND_OFF**2
-        largest = np.maximum(largest, abs(moved).max((1, 2)))
-        group, refs = source.group, evidence.problem.template.refs
-        child, defined = group.child, (factor.defines for factor in group.origins)
-        if child in source.hidden and all(x and len(refs[x.variable.name]) == 1 for x in defined):
-            cells = group.layout.cells_at(group.sites[:, child])
-            read = ~np.isnan(evidence.readings[:, cells]).all(-1)
-            cost, right = cost * read, right * read[..., None]
-        sums[0] += cost.sum(1)
-        sums[1] += 10 * ROUND_OFF * (abs(cost).sum(1) + _dot(abs(right), size))
-        sums[3] -= _dot(right, moved)
-    return Measures._make([*sums[:4], *np.sqrt(sums[4:]), largest])
+    @classmethod
+    def of(cls, plan: TangentPlan, evidence: Evidence, tangents: Sequence[Rows]) -> "Residuals":
+        """Sum over the rows. A missing reading just follows its prediction, and so has no cost."""
+        logs, rights = [x.log_scale for x in tangents], [x.values[..., -1] for x in tangents]
+        for i, source in enumerate(plan.tangents):
+            if (cells := _reading(source, evidence.problem.template)) is not None:
+                read = ~np.isnan(evidence.readings[:, cells]).all(-1, keepdims=True)
+                logs[i], rights[i] = logs[i] * read, rights[i] * read
+        log, right = _joined(logs), _noisy(tangents, rights)
+        size = _noisy(tangents, [x.extent[..., -1] for x in tangents])
+        slack = 10 * ROUND_OFF * (abs(log).sum(1) + np.vecdot(abs(right), size))
+        return cls(right, -log.sum(1), slack, ROUND_OFF * np.sqrt(np.vecdot(size, size)))
 
 
 def advanced(
     plan: TangentPlan, tol: float, evidence: Evidence, old: SearchState, tangents: Sequence[Rows]
 ) -> SearchState:
     """Return the next state of some members, given their rows at the trial point."""
-    here, share = measures(plan, evidence, tangents, old.step), old.share
-    feasible = (here.violation == 0) & (old.violations[:, 0] == 0)
+    here, share = Residuals.of(plan, evidence, tangents), old.share
+    violation = _violation(plan, tangents, old.step)
+    slope = -np.vecdot(here.values, _changes(plan, tangents, old.step))
+    feasible = (violation == 0) & (old.violations[:, 0] == 0)
     short = feasible & (share * old.length < 1)
     # Noise that depends on the point moves the cost in ways that no step foresees.
     steady = all(x.group.linear or x.group.factor.additive for x in plan.tangents)
     slack = np.where(short & (not steady), np.inf, here.slack)
     worse = (here.cost - slack)[:, None] > old.costs
-    worse &= here.violation[:, None] >= (1 - 1e-4 * share[:, None]) * old.violations
+    worse &= violation[:, None] >= (1 - 1e-4 * share[:, None]) * old.violations
     # Near the mode the cost has too few digits to tell a good step from a bad one. Slopes do.
-    least = share * old.slope / (old.slope - here.slope)
-    overshot = short & (old.slope < 0) & (here.slope > -0.5 * old.slope)
-    finite = np.isfinite(here.cost + here.violation + here.slope)
+    least = share * old.slope / (old.slope - slope)
+    overshot = short & (old.slope < 0) & (slope > -0.5 * old.slope)
+    finite = np.isfinite(here.cost + violation + slope)
     promised = np.maximum(-old.slope * share * (1 - share / 2), 0.0)
     gain = old.costs[:, 0] - here.cost - SUFFICIENT * promised
     poor = ~short & np.where(feasible, gain < -slack, gain <= slack)
-    poor &= here.violation >= (1 - SUFFICIENT * np.minimum(share, 1.0)) * old.violations[:, 0]
+    poor &= violation >= (1 - SUFFICIENT * np.minimum(share, 1.0)) * old.violations[:, 0]
     accepted = finite & ~worse.any(1) & ~overshot & ~poor | (share == 0)
     reached = share * trust_region.reach(old.step, old.scale)
     # After a wild step the search tries a share of zero, for the rows that it started from.
@@ -159,20 +148,20 @@ def advanced(
     tangents = [Rows(*(x[chosen] for x in rows)) for rows in tangents]
     step, damping = trust_region.bounded_step(plan, evidence, tangents, *region, damping[chosen])
     share = np.where(slow[chosen] & (damping == 0), np.minimum(least[chosen], 4.0), 1.0)
-    there = measures(plan, evidence, tangents, step)
-    violation = here.violation[chosen]
-    done = (there.length <= tol + there.floor) & (violation == 0) & (damping == 0)
+    changes = _changes(plan, tangents, step)
+    length, violation = np.sqrt(np.vecdot(changes, changes)), violation[chosen]
+    done = (length <= tol + here.floor[chosen]) & (violation == 0) & (damping == 0)
     found = SearchState(
         old.trial[chosen] + done[:, None] * step,
         ~done[:, None] * step,
         share,
-        there.length,
-        there.slope,
+        length,
+        -np.vecdot(here.values[chosen], changes),
         damping,
         *region,
-        there.largest < NEAR,
-        np.column_stack([there.cost, old.costs[chosen, :-1]]),
-        np.column_stack([violation, old.violations[chosen, :-1]]),
+        abs(changes).max(1) < NEAR,
+        np.concatenate([here.cost[chosen, None], old.costs[chosen, :-1]], 1),
+        np.concatenate([violation[:, None], old.violations[chosen, :-1]], 1),
         np.where(done, CONVERGED, SEARCHING),
         new.iterations[chosen],
     )
@@ -181,5 +170,42 @@ def advanced(
     return new
 
 
-def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.einsum("bij,bij->b", a, b)
+def _changes(plan: TangentPlan, tangents: Sequence[Rows], step: np.ndarray) -> np.ndarray:
+    """Return what a step would take from each of the `Residuals`."""
+    changes = [
+        np.einsum("...ij,...j", rows.values[..., :-1], step.take(source.cells, 1))
+        for source, rows in zip(plan.tangents, tangents, strict=True)
+    ]
+    return _noisy(tangents, changes)
+
+
+def _violation(plan: TangentPlan, tangents: Sequence[Rows], step: np.ndarray) -> np.ndarray:
+    """Return by how much the rows without noise miss, past the round-off of the step to them."""
+    total = np.zeros(len(step))
+    for source, (values, extent, exact, _) in zip(plan.tangents, tangents, strict=True):
+        if np.count_nonzero(exact):
+            size = extent[..., -1] + np.matvec(extent[..., :-1], abs(step.take(source.cells, 1)))
+            miss = np.maximum(abs(values[..., -1]) - MET * size, 0.0)
+            total += np.where(exact, miss, 0.0).sum((1, 2))
+    return total
+
+
+def _reading(source: Tangents, template: Template) -> np.ndarray | None:
+    """Return each instance's cells of a hidden child, if no other factor reads that."""
+
+    def alone(factor: Factor) -> bool:
+        return (ref := factor.defines) is not None and len(template.refs[ref.variable.name]) == 1
+
+    group = source.group
+    if source.child is None or not (alone(group.origin(0)) and all(map(alone, group.origins))):
+        return None
+    return group.layout.cells_at(group.sites[:, source.child])
+
+
+def _noisy(tangents: Sequence[Rows], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Join some arrays with an entry for each row, with zero for the rows without noise."""
+    return np.where(_joined([rows.exact for rows in tangents]), 0.0, _joined(arrays))
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([x.reshape(len(x), -1) for x in arrays], 1)

@@ -36,6 +36,8 @@ class Tangents(GroupEquations):
     ----------
     hidden
         The group's columns that hold unknown reals.
+    child
+        The one of those that the factors are the distribution of, if any is.
     """
 
     def __init__(self, group: Group, pattern: Pattern) -> None:
@@ -47,9 +49,10 @@ class Tangents(GroupEquations):
                 "use schedules.ForwardBackward() or schedules.Particles()."
             )
         self.hidden = np.flatnonzero(~pattern.known[group.sites[0]]).tolist()
+        self.child = group.child if group.child in self.hidden else None
         self.varies, self._all_cells = True, self.cells
         own = np.repeat(~pattern.known[self.reals[0]], group.layout.size[self.reals[0]])
-        self._moving = np.flatnonzero(own)
+        self._kept = np.flatnonzero([*own, True])  # the right-hand side is the last
         self.cells = self.cells[:, own]
         if not group.linear:
             self.height = group.factor.ports[group.factor.child or ""].size or 1
@@ -96,14 +99,16 @@ class Tangents(GroupEquations):
     def _shifted(self, evidence: Evidence, instances: Instances) -> Rows:
         assert evidence.point is not None
         values, extent, exact, log_scale = (x[:, instances] for x in self._about_zero(evidence))
-        at = np.nan_to_num(evidence.point[:, self._all_cells[instances]])
+        at = evidence.point.take(self._all_cells[instances], 1)
+        at[np.isnan(at)] = 0.0
         right = values[..., -1] - np.matvec(values[..., :-1], at)
         size = extent[..., -1] + np.matvec(extent[..., :-1], abs(at))
-        values, extent = (
-            join([x[..., self._moving], side[..., None]], -1, 2)
-            for x, side in ((values, right), (extent, size))
+        values, extent, exact = (
+            x.repeat(len(at) // len(x), 0)
+            for x in (values.take(self._kept, -1), extent.take(self._kept, -1), exact)
         )
-        return _weighed(Rows(values, extent, np.broadcast_to(exact, right.shape), log_scale))
+        values[..., -1], extent[..., -1] = right, size
+        return _weighed(Rows(values, extent, exact, log_scale))
 
     def _inputs(self, evidence: Evidence, instances: Instances) -> tuple[list[Any], list[Any]]:
         """Return each column's values and each coefficient, with the batch's instances in turn."""

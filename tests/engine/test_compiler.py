@@ -85,6 +85,7 @@ def test_exp_and_log_are_right_to_the_last_digits_and_keep_special_values():
     agree(np.exp, x, rtol=1e-15, atol=0)
     y = np.concatenate([np.exp(x[:6000]), 1 + rng.normal(size=99) * 1e-9, special, [1e-310]])
     agree(np.log, y, rtol=1e-15, atol=0)
+    agree(np.log1p, np.concatenate([y, -y, y - 1]), rtol=1e-15, atol=0)
 
 
 def test_other_functions():

@@ -242,6 +242,14 @@ class Lanes:
         ordinary = build.and_(self.compare(">", x, 0.0), self.compare("<", x, math.inf))
         return self._where(ordinary, result, special)
 
+    def _log1p(self, x: Value) -> Value:
+        """log(u) for u = 1 + x, less the first-order effect of rounding u."""
+        build, one = self.builder, self._like(x, 1.0)
+        u = build.fadd(x, one)
+        rounding = build.fdiv(build.fsub(build.fsub(u, one), x), u)
+        rounding = self._where(self.compare("!=", rounding, rounding), self._like(x, 0.0), rounding)
+        return self._where(self.compare("==", u, 1.0), x, build.fsub(self._log(u), rounding))
+
 
 def _low_bits(divisor: Value) -> int | None:
     """Return one less than a constant divisor that is a power of two."""

@@ -33,7 +33,7 @@ from factorgraph.engine.tracing.trace import TraceNode, contiguous_strides
 LONGEST_FUSED = 100
 #: A kernel of more operations than the first is cut up, at its loops of more than the second.
 LONG_KERNEL, LONG_LOOP = 3000, 100
-COSTS = {"exp": 20, "log": 20}
+COSTS = {"exp": 20, "log": 20, "log1p": 25}
 
 
 class Lowering:

@@ -13,7 +13,7 @@ import numpy._core._multiarray_umath as umath
 #: For each ufunc that is a call: its name in C.
 LIBM = {
     **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "cbrt")},
-    **{name: name for name in ("expm1", "log1p", "log2", "log10", "erf", "erfc")},
+    **{name: name for name in ("expm1", "log2", "log10", "erf", "erfc")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "tanh")},
     **{"float_power": "pow", "gammaln": "lgamma"},
 }

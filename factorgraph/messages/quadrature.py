@@ -84,12 +84,13 @@ def reweighted(rule: Points, log_factor: Array) -> tuple[Array, Moments]:
     top = linalg.peak(logs, -1)
     weights = np.exp(logs - top)
     mass = weights.sum(-1, keepdims=True)
-    share = np.where(mass > 0, weights / mass, rule.weights)
-    mean = (share[..., None, :] * rule.nodes).sum(-1)
-    squares = (share[..., None, None, :] * (rule.nodes[:, None] * rule.nodes)).sum(-1)
+    unit = np.where(mass > 0, 1 / mass, 0.0)
+    mean = unit * (weights[..., None, :] * rule.nodes).sum(-1)
+    squares = (weights[..., None, None, :] * (rule.nodes[:, None] * rule.nodes)).sum(-1)
     # Once one point has all the weight the rule sees no spread. That happens in the factor's
     # tail, where it shifts a Gaussian without narrowing it, so lean on the spread there was.
-    blind = ((share * share).sum(-1) ** 4)[..., None, None]
+    crowding = np.where(mass > 0, unit * unit * (weights * weights).sum(-1, keepdims=True), 1.0)
+    squares, blind = unit[..., None] * squares, (crowding**4)[..., None]
     cov = (1 - blind) * (squares - linalg.outer(mean, mean)) + blind * np.eye(len(rule.nodes))
     return (np.log(mass) + top)[..., 0], Moments(mean, cov)
 

@@ -46,6 +46,7 @@ class Gated:
         # All logits are measured from that of the mode which is likeliest at the mean.
         logits = gate.logits(mean[..., None], **arrays)[..., 0]
         states, behind = np.arange(logits.shape[-1]), logits.max(-1, keepdims=True) - logits
+        self.behind = behind
         top = np.where(states == np.argmax(logits, -1)[..., None], 1.0, 0.0)
         slopes = gate.slopes(mean, **arrays)
         self.slopes = (slopes - top[..., None, :] @ slopes) @ linalg.root(cov).mT
@@ -111,11 +112,11 @@ class Gated:
 
     def _along(self, axis: Array) -> tuple[Tilt, Array]:
         step = axis[..., None, :] @ linalg.root(self.cov)
-        logits = self.gate.logits(LINE.placed(self.mean, step), **self.arrays)
-        log_mass, source = quadrature.reweighted(LINE, log_share(logits, self.out))
+        logits = np.matvec(self.slopes, axis)[..., None] * LINE.nodes[0] - self.behind[..., None]
+        total = linalg.logsumexp(logits, -2)
+        log_mass, source = quadrature.reweighted(LINE, linalg.pick(logits, self.out, -2) - total)
         mean, change, _ = source._replace(cov=source.cov - 1.0).through(step, self.mean)
         # Only neighbouring modes meet, and the bend of the normaliser shows how sharply.
-        total = linalg.logsumexp(logits, -2)
         kink = (total[..., 2:] + total[..., :-2] - 2 * total[..., 1:-1]).max(-1)
         gap = LINE.nodes[0, 1] - LINE.nodes[0, 0]
         return (log_mass, mean, self.cov + change), kink <= (0.4 * LINE_LIMIT * gap) ** 2

@@ -10,7 +10,7 @@ from factorgraph import memory
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.indexes.axes import Axes
 from factorgraph.indexes.matching import Along, Labelled, MismatchError, gaps, is_a, is_pandas
-from factorgraph.variables import Variable
+from factorgraph.variables import TIME, Variable
 
 #: The code of a discrete value that is missing.
 MISSING = -1
@@ -25,6 +25,13 @@ class Series:
     array: np.ndarray
     dims: tuple[str, ...]
     coords: dict[str, Any] = field(default_factory=dict)
+
+    def rows(self, steps: Any) -> "Series":
+        """Return the data at some steps, without their times; itself, if it is not over time."""
+        if TIME not in self.dims:
+            return self
+        coords = {dim: labels for dim, labels in self.coords.items() if dim != TIME}
+        return Series(self.array.take(steps, self.dims.index(TIME)), self.dims, coords)
 
 
 Merge = Callable[[Variable, dict[str, Series]], dict[str, Series]]

@@ -103,13 +103,8 @@ class _Coming(NamedTuple):
             raise ScheduleError("The graph's arrays cover the whole series.")
         for name, each in past.given.items():
             supplied = name in self.future or template.variables[name].kind == "input"
-            if TIME not in each.dims:
-                given[name] = each
-            elif supplied or name in template.skippable:
-                coords = {dim: labels for dim, labels in each.coords.items() if dim != TIME}
-                given[name] = Series(
-                    each.array.take(rows, each.dims.index(TIME)), each.dims, coords
-                )
+            if TIME not in each.dims or supplied or name in template.skippable:
+                given[name] = each.rows(rows)
         # Arrays with no axis of a plate, and no check against inputs, need not be read again.
         same = not (template.labelled or template.varying)
         short = self._after(

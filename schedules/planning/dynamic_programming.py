@@ -13,6 +13,7 @@ from factorgraph.engine.tree import Spec
 from factorgraph.engine.wiring import Derived, wire
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError
+from factorgraph.messages.quadratic import Quadratic
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.planning import value_iteration
 from factorgraph.schedules.planning.base import PlanBinding, Planner
@@ -109,6 +110,17 @@ class BellmanBinding(PlanBinding):
         if (centre := workspace[self.centre]).any():
             law = law._replace(step=law.step - law.gain @ centre.ravel())
             value = value.moved(-centre)
-        return Policy(
-            problem, law, value, decision, None, Sensors.of(problem).optimal(problem), True
-        )
+        first = None if problem.start else workspace[self.first]
+        exact = Sensors.of(problem).optimal(problem)
+        return Policy(problem, law, value, decision, None, exact, True, first=first)
+
+    def decide(self, task: Task, first: Quadratic) -> rules.Decision:
+        """Return the decision from a task's start, given the `Policy.first` of a finished pass."""
+        assert task.start is not None
+        stage = self.stage
+        origin = np.zeros((*(1 for _ in stage.modes), stage.n + stage.m))
+        with np.errstate(all="ignore"):
+            decision = rules.decide(stage, first, origin, task.start.belief)
+        if not np.isfinite(decision.cost + decision.inputs.sum()):
+            raise self.overflow()
+        return decision

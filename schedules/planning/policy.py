@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
     from factorgraph.schedules.planning.closed_loop import CostEstimate
 
+#: A start is near the origin if it lies within so many of its own standard deviations.
+NEAR = 100.0
+
 
 class Leg(NamedTuple):
     """One step of a path: the belief about the state, and what is decided in each mode."""
@@ -64,6 +67,8 @@ class Policy:
     lower: float | None = None
     #: What finds the first action, if that is not the law alone.
     planner: Any = None
+    #: For a plan without a start: the cost of its first decision, about the origin.
+    first: Quadratic | None = None
 
     @property
     def violation(self) -> float:
@@ -244,6 +249,8 @@ class Policy:
         how = self.planner or dynamic_programming.DynamicProgramming()
         how = iterated.Iterated(restarts=0) if along_path else how
         task = self.task if self.task.start else sensors.widened(prior.started(self.task), None)
+        if self.first and not along_path and (task.endless or _near_origin(task)):
+            return replace(self, task=task, decision=how.bind(task).decide(task, self.first))
         return how.bind(task).solve(task, task.compiled)
 
     @functools.cached_property
@@ -293,3 +300,10 @@ def values(stage: Stage, decision: Decision) -> dict[str, Any]:
         plates = [stage.grounding.sizes[dim] for dim in variables[name].over if dim != TIME]
         found[name] = np.reshape(parts, (*plates, *np.shape(parts[0]))) if plates else parts[0]
     return found
+
+
+def _near_origin(task: Task) -> bool:
+    """Tell whether a start loses few digits in costs that are expanded about the origin."""
+    assert task.start is not None
+    _, mean, cov = task.start.belief
+    return bool((abs(mean) <= NEAR * np.sqrt(np.diagonal(cov, 0, -2, -1))).all())

@@ -15,7 +15,7 @@ from factorgraph.schedules.base import Binding
 from factorgraph.schedules.chain.schedules import Filter
 from factorgraph.schedules.planning.formulation import initial_state
 from factorgraph.schedules.planning.formulation.problem import Task
-from factorgraph.variables import Ref
+from factorgraph.variables import TIME, Ref
 
 
 def started(task: Task) -> Task:
@@ -35,9 +35,14 @@ def about(task: Task, slots: Sequence[Slot]) -> list[initial_state.PartialBelief
         real = variable.kind != "discrete"
         zeros = np.zeros((*sizes, variable.size)) if real else np.zeros(sizes, int)
         data[name] = Series(zeros, variable.over, {})
-    problem = Problem.read(task.graph, data, task.sizes, task.parameters, compiled=task.compiled)
+    template, lengths = task.template, dict(task.sizes)
+    if not (template.timed_arrays or template.clocked or template.constrained):
+        # A filter's first step is the same in any series that keeps its two ends apart.
+        lengths[TIME] = steps = min(lengths[TIME], template.reach.get(TIME, (1,))[0] + 1)
+        data = {name: each.rows(np.arange(steps)) for name, each in data.items()}
+    problem = Problem.read(task.graph, data, lengths, task.parameters, compiled=task.compiled)
     try:
-        if problem.template.constrained:
+        if template.constrained:
             require_feasible(problem)
         prior = Filter().infer(problem)
         return initial_state.from_posterior(prior, slots, step=0)

@@ -14,6 +14,7 @@ import numpy as np
 from factorgraph.engine.workspace import Workspace
 from factorgraph.errors import ScheduleError, warn_unconverged
 from factorgraph.layout.sliced.messages import shape
+from factorgraph.messages.quadratic import Quadratic
 from factorgraph.options import require_size
 from factorgraph.schedules.base import Binding
 from factorgraph.schedules.planning.base import PlanBinding, Planner, Replanner
@@ -154,6 +155,10 @@ class ProbingBinding(PlanBinding):
 
 class ProbingBellman(ProbingBinding, BellmanBinding):
     """Riccati's recursion, and a probe."""
+
+    def decide(self, task: Task, first: Quadratic) -> Decision:
+        """Return the decision, which may probe."""
+        return Prober(self)(task, super().decide(task, first))
 
 
 class ProbingIterated(ProbingBinding, IteratedBinding):

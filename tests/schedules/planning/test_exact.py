@@ -332,3 +332,18 @@ def test_a_step_written_as_a_difference_far_from_the_origin_keeps_its_digits():
     policy, golden = fg.plan(g, u, 30, 1e9 + 1), (1 + 5**0.5) / 2
     assert policy.action == pytest.approx([1 - golden]) and policy.cost == pytest.approx(golden / 2)
     assert policy.offset[0].item() == pytest.approx(1e9 * (golden - 1))
+
+
+@pytest.mark.parametrize("horizon", [6, np.inf])
+@pytest.mark.parametrize("origin", [0.0, 1e7])
+def test_a_plan_without_a_start_decides_from_the_prior_at_any_origin(horizon, origin):
+    g = fg.Graph()
+    x, u = g.real("x", 1, "time"), g.input("u", 1, "time")
+    g.add(Normal(x.first, origin + 2, 0.5), Normal(x, x.prev + u.prev, 0.1))
+    policy = fg.plan(g.add(Cost(x - origin), Cost(u)), u, horizon)
+    one = np.eye(1)
+    later = riccati([one], [one], [one], one, one, min(horizon, 60) - 1)[1].item()
+    np.testing.assert_allclose(policy.action, -2 * later / (1 + later), 1e-7)
+    if horizon < np.inf:  # the first input cannot answer the prior's spread
+        known = fg.plan(g, u, horizon, origin + 2).nominal_cost
+        assert policy.nominal_cost - known == pytest.approx(0.25 * (1 + later), 1e-7)

@@ -94,19 +94,19 @@ def dataset(parts: Mapping[Any, Any]) -> "xr.Dataset":
     variables, indexes = dict[Any, Any](), dict[Any, Any]()
     for name, part in parts.items():
         if isinstance(part, xr.DataArray):
-            coords |= part.coords.variables
-            indexes |= part.xindexes
+            coords.update(dict.items(part._coords))  # past `_Borrowed`, since they are copied below
+            indexes.update(dict.items(part._indexes))
             variables[name] = part.variable.copy()
         else:
             variables[name] = xr.as_variable(part)
-    return assembled(variables, coords, indexes)
+    return assembled(variables, _copies(coords), _copies(indexes))
 
 
 def assembled(variables: dict, coords: dict, indexes: dict) -> "xr.Dataset":
-    """Return a Dataset of variables whose labels are known to agree."""
+    """Return a Dataset of variables whose labels are known to agree. Nothing is copied."""
     # A variable of the user's may be called "mean". Its axis then goes without labels.
-    coords = _copies({name: each for name, each in coords.items() if name not in variables})
-    indexes = _copies({name: index for name, index in indexes.items() if name in coords})
+    coords = {name: each for name, each in coords.items() if name not in variables}
+    indexes = {name: index for name, index in indexes.items() if name in coords}
     return _makers().dataset(variables, coords, indexes)
 
 

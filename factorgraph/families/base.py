@@ -1,5 +1,6 @@
 """The interface of a message family, and the family of plain arrays."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -125,7 +126,7 @@ class Arrays(Family):
     def label(self, message: Tree) -> "xr.Dataset":
         """Return the arrays as `parts` gives them."""
         found = self._parts(message)
-        return dataset(found) if isinstance(found, dict) else found  # type: ignore[return-value]
+        return dataset(found) if isinstance(found, dict) else copy.deepcopy(found)  # type: ignore[return-value]
 
 
 def family_of(edge: Edge, position: Mapping[str, int] | None = None) -> Family:

@@ -39,7 +39,7 @@ class Message:
         return found
 
     def placed(self, shown: "xr.Dataset") -> "xr.Dataset":
-        """Return a copy of a Dataset with this message's place as scalar coordinates."""
+        """Return a family's Dataset again, with this message's place as scalar coordinates."""
         import xarray as xr
 
         coords = {

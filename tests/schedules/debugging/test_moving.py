@@ -282,3 +282,15 @@ def test_a_trace_of_a_rules_second_edge_holds_that_edge():
     data = {"y": readings(4)}
     trace = fg.start(cart(), data).trace("log evidence")
     assert_allclose(trace["log_evidence"], fg.infer(cart(), data).log_evidence_by_step)
+
+
+def test_messages_share_no_labels_or_values():
+    run = fg.start(CART, {"y": readings(3)})
+    steps = [run.step() for _ in range(12)]
+    shown = [x for step in steps for x in (*step.inputs.values(), *step.outputs.values())]
+    for number, message in enumerate(shown):
+        for variable in message.variables.values():
+            assert not variable.attrs
+            variable.attrs["seen"] = number
+    indexes = [index for message in shown for index in message.indexes.values()]
+    assert indexes and len(set(map(id, indexes))) == len(indexes)

@@ -140,11 +140,14 @@ class Refinement:
     def converged(self, workspace: Workspace) -> bool:
         """Tell whether a finished run has settled, and warn if not."""
         if not (settled := bool(workspace[self.settled].all())):
-            warn_unconverged(
-                "ForwardBackward",
-                "The beliefs may have two humps, which schedules.Particles() can hold.",
-            )
+            self.warn()
         return settled
+
+    @staticmethod
+    def warn() -> None:
+        """Say that the passes ran out before they settled."""
+        cure = "The beliefs may have two humps, which schedules.Particles() can hold."
+        warn_unconverged("ForwardBackward", cure)
 
     def _query(self, phase: Slice, key: Matched) -> Query:
         (members, modes), (ahead, filtered) = key, self._edges[key]

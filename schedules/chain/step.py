@@ -130,7 +130,8 @@ class ChainStep(sliced.SlicedProgram):
         judge = Phase(
             range(max(steps.stop for steps in self._slices)), [refinement.judge()], reach=0
         )
-        return Repeated(REFINEMENT, [*back, judge, *self._forward(False, True)], refinement.settled)
+        phases = [*back, judge, *self._forward(False, True)]
+        return Repeated(REFINEMENT, phases, refinement.settled, refinement.warn)
 
 
 class RunningChain(InnerPass):

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.labels import stamp
+from factorgraph.layout.sliced.messages import Joint
+from factorgraph.messages.discrete import Weights
+from factorgraph.messages.gaussian import Moments
 from factorgraph.results.beliefs import DiscreteBelief, GaussianBelief
 
 if TYPE_CHECKING:
@@ -103,6 +106,13 @@ class BufferedDiscrete(DiscreteBelief):
 
     def __reduce__(self) -> Any:
         return DiscreteBelief, (self.dims, self.axes, self.states, self._probs)
+
+
+def joint(belief: Any) -> tuple[tuple[str, ...], Joint]:
+    """Return the dimensions and plain arrays of a belief that a `reader` gave."""
+    if isinstance(belief, DiscreteBelief):
+        return belief.dims, Joint(Weights((), belief._probs), None)
+    return belief.dims, Joint(None, Moments(belief._mean, belief._cov, belief._free))
 
 
 def reader(

@@ -39,11 +39,15 @@ class Phase(NamedTuple):
 
 
 class Repeated(NamedTuple):
-    """Phases that an update runs again and again, along `dim`, until an edge is true."""
+    """Phases that an update runs again and again, along `dim`, until an edge is true.
+
+    If it never is, the stream calls `warn`.
+    """
 
     dim: str
     phases: Sequence[Phase]
     until: Edge
+    warn: Callable[[], None]
 
 
 class Readout(NamedTuple):
@@ -99,6 +103,8 @@ class StepProgram:
         Nonzero after a run in which a step failed.
     loops
         The phase of each loop over time.
+    repeated
+        The phases that are `Repeated`.
     inputs
         For the steps of each phase, the inputs that it needs.
     deferred
@@ -155,6 +161,7 @@ class StepProgram:
             for edge, name in inputs.items()
             if edge in rows and all(ref.delay or ref.step is not None for ref in refs[name])
         }
+        self.repeated = [phase for phase in phases if isinstance(phase, Repeated)]
         once = [phase for phase in phases if isinstance(phase, Phase)]
         self.smooths = any(phase.reverse for phase in once)
         self.horizon = max(phase.steps.stop for phase in once)

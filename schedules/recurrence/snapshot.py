@@ -47,8 +47,8 @@ class Snapshot(Posterior, Generic[P]):
         if reader is not None:
             return reader(self.buffer, self.newest)
         belief = self._belief([self._ref(key)])
-        if isinstance(key, str) and (reader := self._reader(key, belief)):
-            self.stepper.readers[key] = reader
+        if isinstance(key, str):
+            self.stepper.readers[key] = self._reader(key, belief)
         return belief
 
     def __iter__(self) -> Iterator[str]:
@@ -105,6 +105,12 @@ class Snapshot(Posterior, Generic[P]):
     def joint_at(self, refs: Sequence[Ref], t: int) -> tuple[tuple[str, ...], Joint]:
         """Return the dimensions and plain arrays of a joint belief about a step of the window."""
         stepper, buffer, ref, then = self.stepper, self.buffer, refs[0], t - refs[0].delay
+        if (
+            len(refs) == 1
+            and ref is ref.variable
+            and (read := stepper.readers.get(ref.variable.name))
+        ):
+            return buffered_beliefs.joint(read(buffer, t + stepper.recurrence.lag))
         held = max(self.newest - stepper.program.depth + 2, 0) <= then
         plain = len(refs) == 1 and ref.step is None and not ref.picks
         if plain and held and (found := self._data(ref.variable, then)):
@@ -208,7 +214,10 @@ class Steps(Posterior):
         super().__init__(last.problem, last.exact)
 
     def __getitem__(self, key: str | Ref) -> Belief:
-        return self._belief([self._ref(key)])
+        belief, last = self._belief([self._ref(key)]), self._steps[-1][0]
+        if isinstance(key, str) and key not in last.stepper.readers:
+            last[key]  # which leaves a quick way to read each step, if there is one
+        return belief
 
     def __iter__(self) -> Iterator[str]:
         for name, variable in self.problem.template.variables.items():
@@ -234,8 +243,10 @@ class Steps(Posterior):
 
         def stacked(*arrays: Any) -> Any:
             like = next((array for array in arrays if array is not None), None)
-            filled = [np.zeros_like(like) if array is None else array for array in arrays]
-            return None if like is None else np.stack(filled, axis)
+            if like is None:
+                return None
+            whole = np.array([np.zeros_like(like) if x is None else x for x in arrays])
+            return np.moveaxis(whole, 0, axis) if axis else whole
 
         weights, moments = parts[0]
         joint = Joint(

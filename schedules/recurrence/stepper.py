@@ -20,7 +20,7 @@ from factorgraph.errors import DataError
 from factorgraph.indexes.axes import untimed
 from factorgraph.schedules.recurrence import readings
 from factorgraph.schedules.recurrence.packing import Packing
-from factorgraph.schedules.recurrence.program import FOREVER, P
+from factorgraph.schedules.recurrence.program import FOREVER, P, Repeated
 from factorgraph.variables import TIME
 
 if TYPE_CHECKING:
@@ -90,6 +90,7 @@ class Stepper(Generic[P]):
             for i in range(program.depth)
         ]
         self.fixed = {key: views[edge] for key, edge in program.fixed.items()}
+        self._ended = [(x, views[program.rings[x.until]]) for x in program.repeated]
         self.put_data(RecentData(-1, {}, {}))
         self.limit = sizes[TIME] if readings.ends(problem.template) else FOREVER
         self.call: Call | None = None
@@ -174,6 +175,10 @@ class Stepper(Generic[P]):
             raise self.recurrence.fault(self, t)
         buffer = self.buffer.copy()
         return self.recurrence.snapshot(self, t, buffer, buffer if before is None else before)
+
+    def unsettled(self) -> list[Repeated]:
+        """Return the repeated phases that ran out of passes in the last run."""
+        return [phases for phases, done in self._ended if not done.all()]
 
     def read(self, buffer: np.ndarray, edge: Edge, t: int) -> Tree:
         """Return views of an edge's message at a recent step, in `buffer` or a copy of it."""

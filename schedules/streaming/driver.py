@@ -315,7 +315,7 @@ class RecurrentStream(Stream):
             return self._commit(stepper.snapshot(t, last.before))
         before = stepper.buffer.copy()
         stepper.run()
-        return self._commit(stepper.snapshot(t, before))
+        return self._commit(_warned(stepper.snapshot(t, before)))
 
     def _commit(self, beliefs: Snapshot[Any], ran: bool = True) -> Snapshot[Any]:
         """Stand at some beliefs, whose stepper holds their buffer, and perhaps just `ran` to it."""
@@ -422,9 +422,16 @@ class _Staged(StreamUpdate):
         """Move the stream on, and return the beliefs."""
         if self._stream.beliefs not in (self._before, self._result):
             raise ScheduleError("The stream has moved on since this update began. Start it again.")
-        beliefs, self._stream._dates = self.preview(workspace), self._dates
+        beliefs, self._stream._dates = _warned(self.preview(workspace)), self._dates
         self._result = self._stream._commit(beliefs)
         return self._result
+
+
+def _warned(beliefs: Snapshot[Any]) -> Snapshot[Any]:
+    """Return the beliefs that a stepper has just found, with a warning if they did not settle."""
+    for phases in beliefs.stepper.unsettled():
+        phases.warn()
+    return beliefs
 
 
 def _make_room(stepper: Stepper[Any], at: int, t: int, gap: np.ndarray) -> None:

@@ -30,7 +30,7 @@ class FastPath:
         assert call is not None
         self._buffer, self._table, self._run = stepper.buffer, call.table, call.run
         self._faults, self._snapshot = stepper.buffer.data, recurrence.snapshot
-        self._depth = len(stepper.slots)
+        self._depth, self._repeats = len(stepper.slots), bool(program.repeated)
         #: For each place in the ring: its rows by key, and those of floats with their shapes.
         self._places = [
             (rows, {key: (row, row.shape) for key, row in rows.items() if row.dtype is _FLOAT})
@@ -104,7 +104,7 @@ class FastPath:
             self._run()
         except Exception:  # from the audit of a user's function, which the checked way repeats
             return self.decline(last)
-        if self._faults[0]:
+        if self._faults[0] or (self._repeats and self.stepper.unsettled()):
             return self.decline(last)
         found = _new(self._snapshot)  # as its constructor does, which would take a tenth longer
         found.stepper, found.newest, found.buffer = self.stepper, t, self._buffer.copy()

@@ -1,6 +1,7 @@
 """Poisson, Binomial and StudentT, against fine grids, SciPy and other libraries."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -508,3 +509,16 @@ def test_a_lagged_stream_matches_leading_zeros_again_as_the_smoother_does():
     assert np.isclose(beliefs.log_evidence, whole.log_evidence, atol=0.01)
     twins = live, pickle.loads(pickle.dumps(live))
     assert len({each.update({"y": 0.0})["x"].values.item() for each in twins}) == 1
+
+
+def test_a_lagged_stream_warns_of_passes_that_do_not_settle(monkeypatch):
+    monkeypatch.setattr("factorgraph.schedules.chain.refinement.MOST_PASSES", 1)
+    live = fg.stream(level(Poisson, prior=100.0, noise=0.01), lag=1, compiled=True)
+    for count in [5.0] * 20 + [None] * 20:  # one pass is enough while the rate is nearly known
+        last = live.update({"y": count})
+    assert last.converged
+    with warnings.catch_warnings(action="error"), pytest.raises(fg.ConvergenceWarning):
+        live.update()
+    assert live.beliefs is last
+    with pytest.warns(fg.ConvergenceWarning, match="two humps"):
+        assert not live.update().converged

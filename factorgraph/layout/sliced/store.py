@@ -54,6 +54,8 @@ class Store:
 
     def forward(self, frontier: Frontier, shift: int = 0) -> Access:
         """Return the forward message that leaves the current step, or one `shift` from it."""
+        if edge := self._edges.get(("forward", frontier)):
+            return edge.at({self.along: Shift(shift)})
         lead, n = shape(frontier.modes), frontier.size
         table = Spec(shape(frontier.discretes))
         weights = Potential(frontier.discretes, table, Spec(), None if self.by_max else table)

@@ -74,7 +74,7 @@ class SearchState(NamedTuple):
         return self.point + self.share[:, None] * self.step
 
 
-class Residuals(NamedTuple):
+class NoisyRows(NamedTuple):
     """All the rows with noise end to end, (batch, rows), and what they say of their point.
 
     `cost` is minus the log density, which round-off may move by `slack`. `floor` is the length of
@@ -87,7 +87,7 @@ class Residuals(NamedTuple):
     floor: np.ndarray
 
     @classmethod
-    def of(cls, plan: TangentPlan, evidence: Evidence, tangents: Sequence[Rows]) -> "Residuals":
+    def of(cls, plan: TangentPlan, evidence: Evidence, tangents: Sequence[Rows]) -> "NoisyRows":
         """Sum over the rows. A missing reading just follows its prediction, and so has no cost."""
         logs, rights = [x.log_scale for x in tangents], [x.values[..., -1] for x in tangents]
         for i, source in enumerate(plan.tangents):
@@ -104,7 +104,7 @@ def advanced(
     plan: TangentPlan, tol: float, evidence: Evidence, old: SearchState, tangents: Sequence[Rows]
 ) -> SearchState:
     """Return the next state of some members, given their rows at the trial point."""
-    here, share = Residuals.of(plan, evidence, tangents), old.share
+    here, share = NoisyRows.of(plan, evidence, tangents), old.share
     violation = _violation(plan, tangents, old.step)
     slope = -np.vecdot(here.values, _changes(plan, tangents, old.step))
     feasible = (violation == 0) & (old.violations[:, 0] == 0)
@@ -171,7 +171,7 @@ def advanced(
 
 
 def _changes(plan: TangentPlan, tangents: Sequence[Rows], step: np.ndarray) -> np.ndarray:
-    """Return what a step would take from each of the `Residuals`."""
+    """Return what a step would take from each of the `NoisyRows`."""
     changes = [
         np.einsum("...ij,...j", rows.values[..., :-1], step.take(source.cells, 1))
         for source, rows in zip(plan.tangents, tangents, strict=True)

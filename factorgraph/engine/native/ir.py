@@ -226,9 +226,10 @@ class Builder:
             self.declared[name] = f"declare {of.text} @{name}({types}) {attribute}"
         return self.pure(of, f"call {of.text} @{name}({', '.join([x.typed for x in args])})")
 
-    def table(self, element: Type, numbers: Sequence[float]) -> Value:
+    def table(self, numbers: bytes) -> Value:
         """Return a pointer to constant numbers. Subroutines get it as they get any other value."""
-        content = array_of(element, len(numbers))(numbers).typed
+        escaped = "\\" * bool(numbers) + numbers.hex("\\")
+        content = f'[{len(numbers)} x i8] c"{escaped}"'
         if content not in self.tables:
             self.tables[content] = Value(POINTER, f"@table{len(self.tables)}")
         return self.pure(POINTER, f"bitcast {self.tables[content].typed} to ptr", self.main.entry)
@@ -345,7 +346,10 @@ class Builder:
         """Return the text of a module that defines the kernel."""
         slots, scratch = self.arguments
         return self._module(
-            *(f"{x.name} = private constant {content}" for content, x in self.tables.items()),
+            *(
+                f"{x.name} = private constant {content}, align 64"
+                for content, x in self.tables.items()
+            ),
             f"define void @kernel({slots.typed}, ptr noalias {scratch.name}) nounwind {self.main}",
         )
 

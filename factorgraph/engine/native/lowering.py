@@ -124,8 +124,8 @@ class Lowering:
         return self._stored(node, table)
 
     def _constant(self, node: TraceNode) -> Strided:
-        numbers = [+number for number in np.frombuffer(node.attrs, node.kind).tolist()]
-        table = self.builder.table(STORED[node.kind], numbers)
+        numbers = (1 * np.frombuffer(node.attrs, node.kind)).tolist()
+        table = self.builder.table(node.attrs)
         return Strided.over(Storage(table, node.kind, None, numbers), node.shape)
 
     def _unset(self, node: TraceNode) -> Strided:

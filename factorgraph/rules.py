@@ -19,8 +19,8 @@ from factorgraph.engine.tree import Array, Tree
 if TYPE_CHECKING:
     from factorgraph.messages.conjugate import Conjugate
     from factorgraph.messages.gaussian import Gaussian
+    from factorgraph.messages.nonlinear.sigma_points import Linearisation
     from factorgraph.messages.quadratic import Quadratic
-    from factorgraph.messages.sigma_points import Linearisation
     from factorgraph.messages.sources import Ahead, Reweighted
     from factorgraph.messages.votes import Misfits
 

@@ -13,8 +13,8 @@ from factorgraph.expressions import Affine, Coefficient, affine, coefficient
 from factorgraph.expressions.base import Expression
 from factorgraph.factor import Factor
 from factorgraph.messages.barrier import NO_BOUND
-from factorgraph.messages.functions import Applied, argument_ports
 from factorgraph.messages.gaussian import Gaussian, gaussian, stack
+from factorgraph.messages.nonlinear.functions import Applied, argument_ports
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.variables import Ref
 

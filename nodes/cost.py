@@ -11,8 +11,8 @@ from factorgraph.errors import GraphError
 from factorgraph.expressions import Affine, affine, coefficient, select
 from factorgraph.factor import Factor
 from factorgraph.messages.elimination import condition
-from factorgraph.messages.functions import Applied, argument_ports
 from factorgraph.messages.gaussian import Gaussian, gaussian
+from factorgraph.messages.nonlinear.functions import Applied, argument_ports
 from factorgraph.messages.quadratic import Quadratic, square, weighed
 from factorgraph.nodes.normal import covariance, require_square
 from factorgraph.variables import Ref, require_discrete

@@ -10,8 +10,9 @@ from factorgraph.errors import GraphError
 from factorgraph.expressions import Coefficient, affine, coefficient
 from factorgraph.factor import Factor
 from factorgraph.learning import Cells, Counts, Pinned, Quadratic, Scatter, Surrogate
-from factorgraph.messages import discrete, quadrature
+from factorgraph.messages import discrete
 from factorgraph.messages.gaussian import Gaussian, gaussian
+from factorgraph.messages.nonlinear import quadrature
 from factorgraph.nodes.normal import covariance
 from factorgraph.nodes.quadrature.adaptive import RESOLUTION
 from factorgraph.nodes.quadrature.gates import Gated, log_share

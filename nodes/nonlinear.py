@@ -12,13 +12,13 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError, UnknownNameError
 from factorgraph.expressions import affine, coefficient
 from factorgraph.factor import Factor
-from factorgraph.messages import sigma_points
-from factorgraph.messages.angles import turns, wrapped
 from factorgraph.messages.elimination import condition
-from factorgraph.messages.functions import Applied, argument_ports
 from factorgraph.messages.gaussian import Gaussian, Moments, stack
+from factorgraph.messages.nonlinear import sigma_points
+from factorgraph.messages.nonlinear.angles import turns, wrapped
+from factorgraph.messages.nonlinear.functions import Applied, argument_ports
+from factorgraph.messages.nonlinear.sigma_points import Linearisation
 from factorgraph.messages.quadratic import square
-from factorgraph.messages.sigma_points import Linearisation
 from factorgraph.nodes.normal import covariance, require_square
 from factorgraph.options import require_count
 from factorgraph.rules import Capabilities

@@ -8,8 +8,8 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import GraphError
 from factorgraph.expressions import affine
 from factorgraph.factor import Factor
-from factorgraph.messages import truncation
 from factorgraph.messages.gaussian import Gaussian
+from factorgraph.messages.nonlinear import truncation
 from factorgraph.variables import Ref, require_discrete
 
 

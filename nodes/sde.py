@@ -22,10 +22,10 @@ from factorgraph.expressions import (
 from factorgraph.expressions import discretisation as exact
 from factorgraph.expressions.matrices import include, is_zero, square_matrix, term_matrix
 from factorgraph.factor import Factor, components_of
-from factorgraph.messages.flows import DIFFUSION, START, STEP, Flow
-from factorgraph.messages.functions import argument_ports
 from factorgraph.messages.gaussian import Gaussian, Moments, stack
-from factorgraph.messages.sigma_points import Linearisation
+from factorgraph.messages.nonlinear.flows import DIFFUSION, START, STEP, Flow
+from factorgraph.messages.nonlinear.functions import argument_ports
+from factorgraph.messages.nonlinear.sigma_points import Linearisation
 from factorgraph.nodes.nonlinear import Nonlinear
 from factorgraph.nodes.normal import Normal, covariance, require_square
 from factorgraph.rules import Capabilities

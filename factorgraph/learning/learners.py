@@ -23,9 +23,9 @@ from factorgraph.learning.design import second_moment
 from factorgraph.learning.residuals import Disturbances, Residuals, precision, scatter
 from factorgraph.learning.statistics import POSTERIOR, Sums
 from factorgraph.learning.surrogates import Pinned, Quadratic, Surrogate
-from factorgraph.messages import quadrature
-from factorgraph.messages.angles import turns
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian, stack
+from factorgraph.messages.nonlinear import quadrature
+from factorgraph.messages.nonlinear.angles import turns
 from factorgraph.messages.quadratic import square
 from factorgraph.ports import port_values
 from factorgraph.template import Template

@@ -7,7 +7,7 @@ import numpy as np
 from factorgraph.autocorrelation import FEWEST, autocorrelation, by_series, usual_lags
 from factorgraph.engine import linalg
 from factorgraph.errors import DataError
-from factorgraph.messages.angles import wrapped
+from factorgraph.messages.nonlinear.angles import wrapped
 from factorgraph.options import require_count
 from factorgraph.results.beliefs import DiscreteBelief
 

@@ -15,10 +15,11 @@ from factorgraph.engine.user_code.auditing import Function, finite
 from factorgraph.errors import GraphError
 from factorgraph.expressions import Affine, Coefficient
 from factorgraph.factor import Factor
-from factorgraph.messages import discrete, quadrature, sigma_points
+from factorgraph.messages import discrete
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI, condition
-from factorgraph.messages.functions import argument_ports, port_rank, recordings
 from factorgraph.messages.gaussian import Gaussian, Moments, stack
+from factorgraph.messages.nonlinear import quadrature, sigma_points
+from factorgraph.messages.nonlinear.functions import argument_ports, port_rank, recordings
 from factorgraph.nodes.custom.returns import as_gaussian, as_tilt, is_log, is_scaled, of_shape
 from factorgraph.nodes.quadrature import adaptive, peaks
 from factorgraph.partial_readings import Refusal, separates

@@ -13,9 +13,9 @@ from factorgraph.engine.tracing.trace import TraceError
 from factorgraph.errors import DataError, UnknownNameError
 from factorgraph.expressions import Affine, Coefficient, Varying
 from factorgraph.factor import pin
-from factorgraph.messages.functions import port_rank
 from factorgraph.messages.gaussian import Gaussian
 from factorgraph.messages.linear import evaluate
+from factorgraph.messages.nonlinear.functions import port_rank
 from factorgraph.nodes.quadrature.adaptive import Estimate
 from factorgraph.variables import Ref
 

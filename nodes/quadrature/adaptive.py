@@ -13,9 +13,9 @@ from factorgraph.engine import linalg, tree
 from factorgraph.engine.cases import entry
 from factorgraph.engine.control import cond, loop
 from factorgraph.engine.tree import Array
-from factorgraph.messages import quadrature
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
 from factorgraph.messages.gaussian import Moments
+from factorgraph.messages.nonlinear import quadrature
 
 #: Maps points (n, count) to logs (count,).
 LogDensity = Callable[[Array], Array]

@@ -15,7 +15,7 @@ from factorgraph.engine import linalg
 from factorgraph.engine.cases import over_cases
 from factorgraph.engine.control import cond
 from factorgraph.engine.tree import Array
-from factorgraph.messages import quadrature
+from factorgraph.messages.nonlinear import quadrature
 from factorgraph.nodes.quadrature import adaptive
 
 Tilt = tuple[Array, Array, Array]

@@ -12,8 +12,8 @@ import numpy as np
 from factorgraph.engine import linalg, tree
 from factorgraph.engine.control import cond, loop
 from factorgraph.engine.tree import Array, Tree
-from factorgraph.messages import quadrature
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
+from factorgraph.messages.nonlinear import quadrature
 from factorgraph.messages.sources import Ahead
 
 #: The points for a product that is nearly Gaussian, and for any other.

@@ -1,5 +1,5 @@
 """Message passing along time, for any template, on the sliced layout.
 
-`work` turns a slice into sends, which `forward`, `backward` and `traceback` finish, and `binding`
-puts the slices into loops.
+`sends` turns a slice into messages, `binding` puts the slices into loops, and `schedules` names the
+passes that answer each query.
 """

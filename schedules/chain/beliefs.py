@@ -24,12 +24,12 @@ from factorgraph.results.beliefs import Belief, GaussianBelief
 from factorgraph.results.posterior import PerProblem, Posterior, companions, infinite_evidence
 from factorgraph.results.stepwise import StepwisePosterior
 from factorgraph.schedules.base import Rerun
-from factorgraph.schedules.chain import backward
 from factorgraph.schedules.chain.binding import ChainBinding
 from factorgraph.schedules.chain.ending import Ending
-from factorgraph.schedules.chain.forward import ForwardWork
-from factorgraph.schedules.chain.lines import KeptLines
-from factorgraph.schedules.chain.work import part
+from factorgraph.schedules.chain.sends import backward
+from factorgraph.schedules.chain.sends.forward import ForwardWork
+from factorgraph.schedules.chain.sends.lines import KeptLines
+from factorgraph.schedules.chain.sends.work import part
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.skeleton import Skeleton, shared
 from factorgraph.variables import TIME, Ref, Variable

@@ -32,10 +32,10 @@ from factorgraph.layout.sliced.store import Store
 from factorgraph.layout.sliced.timeline import Timeline, needed
 from factorgraph.messages.point_masses import OUTWEIGHED
 from factorgraph.schedules.base import Binding
-from factorgraph.schedules.chain import backward, plates
-from factorgraph.schedules.chain.forward import ForwardWork
 from factorgraph.schedules.chain.rerun import Rerunner
-from factorgraph.schedules.chain.work import Context, part
+from factorgraph.schedules.chain.sends import backward, plates
+from factorgraph.schedules.chain.sends.forward import ForwardWork
+from factorgraph.schedules.chain.sends.work import Context, part
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.template import Template
 from factorgraph.variables import TIME, Variable

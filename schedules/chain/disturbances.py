@@ -29,9 +29,9 @@ from factorgraph.learning.statistics import rooted
 from factorgraph.messages.discrete import Axes, union
 from factorgraph.messages.elimination import Factors, Update, solved
 from factorgraph.messages.gaussian import Gaussian, stack
-from factorgraph.schedules.chain import plates, rules
+from factorgraph.schedules.chain.sends import plates, rules
+from factorgraph.schedules.chain.sends.work import Context, SliceWork, part
 from factorgraph.schedules.chain.tallies import Tally
-from factorgraph.schedules.chain.work import Context, SliceWork, part
 from factorgraph.variables import Ref
 
 _PAST = adjoints.Displacement(rules.PAST)

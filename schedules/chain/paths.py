@@ -15,9 +15,9 @@ from factorgraph.layout.sliced.messages import shape
 from factorgraph.layout.sliced.timeline import Timeline
 from factorgraph.results.draws import SAMPLE
 from factorgraph.results.explanation import Explanation
-from factorgraph.schedules.chain import traceback
 from factorgraph.schedules.chain.beliefs import Pass
 from factorgraph.schedules.chain.binding import ChainBinding
+from factorgraph.schedules.chain.sends import traceback
 from factorgraph.schedules.collapse import Collapse, KeepLast, Merge, Prune
 from factorgraph.skeleton import shared
 

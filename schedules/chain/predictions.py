@@ -18,9 +18,9 @@ from factorgraph.layout.sliced.slices import Frontier, Slice
 from factorgraph.layout.sliced.timeline import Timeline
 from factorgraph.messages.discrete import union
 from factorgraph.results.beliefs import Belief
-from factorgraph.schedules.chain import backward
 from factorgraph.schedules.chain.binding import ChainBinding
-from factorgraph.schedules.chain.forward import ForwardWork
+from factorgraph.schedules.chain.sends import backward
+from factorgraph.schedules.chain.sends.forward import ForwardWork
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.skeleton import shared
 from factorgraph.template import Template

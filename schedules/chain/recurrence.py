@@ -15,8 +15,8 @@ from factorgraph.engine.tree import Array
 from factorgraph.errors import FactorGraphError, GraphError, ImproperError
 from factorgraph.indexes.axes import untimed
 from factorgraph.layout.sliced.grounding import Slot
-from factorgraph.schedules.chain.backward import Smoother
 from factorgraph.schedules.chain.checkpoints import Checkpoint, leaving, widened
+from factorgraph.schedules.chain.sends.backward import Smoother
 from factorgraph.schedules.chain.step import ChainStep
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.schedules.recurrence import readings, sliced

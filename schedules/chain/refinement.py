@@ -31,9 +31,9 @@ from factorgraph.layout.sliced.slices import Query, Slice
 from factorgraph.learning.statistics import rooted
 from factorgraph.messages.discrete import Axes
 from factorgraph.messages.sources import FAINT, Ahead, marginals
-from factorgraph.schedules.chain import backward, plates
 from factorgraph.schedules.chain.binding import ChainBinding, refines
-from factorgraph.schedules.chain.forward import ForwardWork
+from factorgraph.schedules.chain.sends import backward, plates
+from factorgraph.schedules.chain.sends.forward import ForwardWork
 from factorgraph.schedules.collapse import Collapse
 
 #: The dimension of the further passes, and their greatest number.

@@ -11,8 +11,8 @@ from factorgraph.results.explanation import Explanation
 from factorgraph.results.posterior import Posterior
 from factorgraph.schedules.base import Binding, Schedule
 from factorgraph.schedules.chain import paths, sampling
-from factorgraph.schedules.chain.backward import Smoother
 from factorgraph.schedules.chain.beliefs import Pass
+from factorgraph.schedules.chain.sends.backward import Smoother
 from factorgraph.schedules.collapse import Collapse, policy
 from factorgraph.variables import Ref
 

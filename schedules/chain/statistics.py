@@ -18,9 +18,10 @@ from factorgraph.layout.sliced.slices import Query
 from factorgraph.learning.learners import learners
 from factorgraph.learning.statistics import Statistics, Sums, rooted
 from factorgraph.messages.gaussian import Gaussian
-from factorgraph.schedules.chain import backward, disturbances
+from factorgraph.schedules.chain import disturbances
 from factorgraph.schedules.chain.binding import ChainBinding
-from factorgraph.schedules.chain.lines import KeptLines
+from factorgraph.schedules.chain.sends import backward
+from factorgraph.schedules.chain.sends.lines import KeptLines
 from factorgraph.schedules.chain.tallies import Tally
 from factorgraph.schedules.collapse import Collapse
 

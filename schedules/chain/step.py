@@ -17,10 +17,10 @@ from factorgraph.layout.sliced.messages import Forward
 from factorgraph.layout.sliced.slices import Slice
 from factorgraph.layout.sliced.timeline import Timeline, needed
 from factorgraph.messages.gaussian import SETTLED
-from factorgraph.schedules.chain import backward
-from factorgraph.schedules.chain.backward import Smoother
 from factorgraph.schedules.chain.binding import InnerPass
-from factorgraph.schedules.chain.forward import ForwardWork
+from factorgraph.schedules.chain.sends import backward
+from factorgraph.schedules.chain.sends.backward import Smoother
+from factorgraph.schedules.chain.sends.forward import ForwardWork
 from factorgraph.schedules.collapse import Collapse
 from factorgraph.schedules.recurrence import sliced
 from factorgraph.schedules.recurrence.program import Phase, Repeated

@@ -13,8 +13,8 @@ from factorgraph.engine.tree import Array, Spec, kind
 from factorgraph.errors import FactorGraphError, MissingRuleError, ScheduleError
 from factorgraph.layout.flat import Group
 from factorgraph.layout.flat.linear import Residual
-from factorgraph.messages.angles import wrapped
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian
+from factorgraph.messages.nonlinear.angles import wrapped
 from factorgraph.messages.rows import Rows
 from factorgraph.schedules.junction.evidence import Evidence, Pattern
 from factorgraph.schedules.junction.gaussian.equations import GroupEquations, whitened

@@ -9,7 +9,7 @@ import numpy as np
 from factorgraph.data.problem import Problem
 from factorgraph.errors import abridged
 from factorgraph.layout.flat import Group, Sites
-from factorgraph.messages.angles import wrapped
+from factorgraph.messages.nonlinear.angles import wrapped
 
 P = TypeVar("P", bound=Problem)
 

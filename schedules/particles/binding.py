@@ -30,7 +30,7 @@ from factorgraph.layout.sliced.timeline import Timeline, needed
 from factorgraph.results.posterior import Posterior
 from factorgraph.results.stepwise import StepwisePosterior
 from factorgraph.schedules.chain.binding import ChainBinding
-from factorgraph.schedules.chain.work import part
+from factorgraph.schedules.chain.sends.work import part
 from factorgraph.schedules.collapse import KeepAll
 from factorgraph.schedules.particles import random, rules
 from factorgraph.schedules.particles.slices import ParticleInputs, ParticleWork, Phases

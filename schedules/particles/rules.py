@@ -15,10 +15,10 @@ from factorgraph.engine.tracing.functions import lift
 from factorgraph.engine.tracing.trace import RECORDER
 from factorgraph.engine.tree import Array
 from factorgraph.layout.sliced.messages import Joint, shape
-from factorgraph.messages.angles import wrapped
 from factorgraph.messages.discrete import Axes, Weights
 from factorgraph.messages.elimination import condition
 from factorgraph.messages.gaussian import CANCELLED, Gaussian, Moments, stack
+from factorgraph.messages.nonlinear.angles import wrapped
 from factorgraph.partial_readings import Refusal
 
 Vectors = Mapping[Hashable, Gaussian]

@@ -25,8 +25,8 @@ from factorgraph.messages.discrete import Axes, agrees, align
 from factorgraph.messages.gaussian import Gaussian, gaussian, stack
 from factorgraph.ports import log_weights
 from factorgraph.results.beliefs import Axis
-from factorgraph.schedules.chain.rules import PAST
-from factorgraph.schedules.chain.work import part
+from factorgraph.schedules.chain.sends.rules import PAST
+from factorgraph.schedules.chain.sends.work import part
 from factorgraph.schedules.particles import random, rules
 
 #: The most joint states of new modes that each particle tries in turn. Further modes are drawn.

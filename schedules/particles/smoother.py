@@ -23,12 +23,12 @@ from factorgraph.engine.workspace import Workspace
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.slices import Frontier, Query, Slice
 from factorgraph.layout.sliced.timeline import needed
-from factorgraph.messages.angles import wrapped
 from factorgraph.messages.gaussian import Gaussian
+from factorgraph.messages.nonlinear.angles import wrapped
 from factorgraph.options import generator
 from factorgraph.results.beliefs import Belief
 from factorgraph.results.draws import labelled_draws, with_draws
-from factorgraph.schedules.chain.work import part
+from factorgraph.schedules.chain.sends.work import part
 from factorgraph.schedules.particles import random, rules
 from factorgraph.schedules.particles.binding import ParticleBinding, ParticlePosterior
 from factorgraph.schedules.particles.rules import Cloud

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 import factorgraph as fg
-from factorgraph.messages import truncation
+from factorgraph.messages.nonlinear import truncation
 from factorgraph.nodes import GreaterThan, Normal, Probit
 from factorgraph.schedules import ExpectationPropagation, Filter
 

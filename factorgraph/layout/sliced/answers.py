@@ -18,9 +18,9 @@ from factorgraph.layout.sliced.families import SlotNaming
 from factorgraph.layout.sliced.grounding import Grounding
 from factorgraph.layout.sliced.messages import Joint, shape
 from factorgraph.layout.sliced.slices import Query
-from factorgraph.messages.angles import wrapped
 from factorgraph.messages.discrete import Weights
 from factorgraph.messages.gaussian import Moments
+from factorgraph.messages.nonlinear.angles import wrapped
 from factorgraph.results.posterior import at_members, joint_axes
 from factorgraph.variables import Ref
 

@@ -20,10 +20,11 @@ from factorgraph.engine.tree import Array
 from factorgraph.expressions import Affine
 from factorgraph.factor import Factor
 from factorgraph.layout.sliced.messages import shape
-from factorgraph.messages import mixture, quadrature
+from factorgraph.messages import mixture
 from factorgraph.messages.discrete import align
-from factorgraph.messages.functions import port_rank, recordings
 from factorgraph.messages.gaussian import OWN, Gaussian, Moments, gaussian, stack, total
+from factorgraph.messages.nonlinear import quadrature
+from factorgraph.messages.nonlinear.functions import port_rank, recordings
 from factorgraph.messages.quadratic import Quadratic
 from factorgraph.rules import Required
 from factorgraph.schedules.planning.formulation.stage import Stage

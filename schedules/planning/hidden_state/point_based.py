@@ -17,7 +17,8 @@ import numpy as np
 
 from factorgraph.engine import linalg
 from factorgraph.layout.sliced.messages import shape
-from factorgraph.messages import discrete, quadrature
+from factorgraph.messages import discrete
+from factorgraph.messages.nonlinear import quadrature
 from factorgraph.schedules.planning.bellman.stage_model import Branches, StageModel
 
 #: For each round: the beliefs to add, and the entries that the delayed bound may have.

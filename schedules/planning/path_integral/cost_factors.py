@@ -10,8 +10,8 @@ from factorgraph.engine.tree import Array
 from factorgraph.expressions import Affine, Coefficient, affine
 from factorgraph.factor import Factor
 from factorgraph.layout.wrapper import Wrapper, zero_reading
-from factorgraph.messages import quadrature
 from factorgraph.messages.gaussian import OWN, Gaussian, gaussian, stack
+from factorgraph.messages.nonlinear import quadrature
 from factorgraph.messages.quadratic import weighed
 from factorgraph.ports import port_values
 from factorgraph.variables import TIME, Ref

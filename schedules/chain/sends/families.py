@@ -19,8 +19,8 @@ from factorgraph.messages.discrete import Axes, Potential
 from factorgraph.messages.elimination import condition
 from factorgraph.messages.gaussian import Moments, retilted
 from factorgraph.ports import prediction_error
-from factorgraph.schedules.chain.plates import Plate
-from factorgraph.schedules.chain.rules import Collapsed, Tilt
+from factorgraph.schedules.chain.sends.plates import Plate
+from factorgraph.schedules.chain.sends.rules import Collapsed, Tilt
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -15,9 +15,9 @@ from factorgraph.layout.sliced.slices import Frontier, Slice
 from factorgraph.messages import discrete
 from factorgraph.messages.discrete import Axes, Potential, Weights
 from factorgraph.messages.gaussian import Moments, Rooted
-from factorgraph.schedules.chain import backward
-from factorgraph.schedules.chain.families import states
-from factorgraph.schedules.chain.work import Context, SliceWork
+from factorgraph.schedules.chain.sends import backward
+from factorgraph.schedules.chain.sends.families import states
+from factorgraph.schedules.chain.sends.work import Context, SliceWork
 
 #: Gives a new source of uniform numbers, one a step; or None, to take the best state.
 Chance = Callable[[], Any]

@@ -13,7 +13,7 @@ from factorgraph.expressions import Affine
 from factorgraph.families import Arrays
 from factorgraph.layout.sliced.grounding import Instance
 from factorgraph.layout.sliced.slices import Slice
-from factorgraph.messages.sigma_points import Linearisation
+from factorgraph.messages.nonlinear.sigma_points import Linearisation
 from factorgraph.variables import Ref
 
 #: A line is kept if it has at most this many times the numbers of a covariance of the frontier.

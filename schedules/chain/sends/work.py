@@ -26,10 +26,10 @@ from factorgraph.messages import discrete
 from factorgraph.messages.discrete import Axes, union
 from factorgraph.messages.gaussian import OWN, Gaussian, Root, gaussian
 from factorgraph.ports import prediction_error
-from factorgraph.schedules.chain import plates, rules
-from factorgraph.schedules.chain.families import LogDensityFamily, TiltFamily, reading_names
-from factorgraph.schedules.chain.lines import KeptLines
-from factorgraph.schedules.chain.plates import Plate
+from factorgraph.schedules.chain.sends import plates, rules
+from factorgraph.schedules.chain.sends.families import LogDensityFamily, TiltFamily, reading_names
+from factorgraph.schedules.chain.sends.lines import KeptLines
+from factorgraph.schedules.chain.sends.plates import Plate
 from factorgraph.schedules.collapse import Collapse
 
 

@@ -16,7 +16,7 @@ from factorgraph.engine.cases import entry
 from factorgraph.engine.control import each, loop
 from factorgraph.engine.tree import Array, Tree
 from factorgraph.engine.user_code.auditing import Function, finite
-from factorgraph.messages.functions import Applied, recordings
+from factorgraph.messages.nonlinear.functions import Applied, recordings
 from factorgraph.messages.quadratic import square
 
 #: The ports of a flow that are not arguments of its function.

@@ -16,8 +16,8 @@ from factorgraph.engine.control import cond, each
 from factorgraph.engine.tracing.functions import lift
 from factorgraph.engine.tracing.trace import RECORDER
 from factorgraph.engine.tree import Array
-from factorgraph.messages import quadrature
 from factorgraph.messages.gaussian import Gaussian
+from factorgraph.messages.nonlinear import quadrature
 
 #: Maps points (..., n, count) to values (..., m, count).
 Function = Callable[[Array], Array]

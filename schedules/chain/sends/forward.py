@@ -17,9 +17,9 @@ from factorgraph.layout.sliced.slices import Frontier, Slice
 from factorgraph.messages import discrete
 from factorgraph.messages.discrete import Potential, union
 from factorgraph.messages.gaussian import Root
-from factorgraph.schedules.chain import rules
-from factorgraph.schedules.chain.families import CollapseFamily
-from factorgraph.schedules.chain.work import SliceWork, part
+from factorgraph.schedules.chain.sends import rules
+from factorgraph.schedules.chain.sends.families import CollapseFamily
+from factorgraph.schedules.chain.sends.work import SliceWork, part
 from factorgraph.schedules.collapse import Capacity
 
 

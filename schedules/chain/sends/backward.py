@@ -33,9 +33,9 @@ from factorgraph.messages import discrete, mixture
 from factorgraph.messages.discrete import Axes, Potential, Weights, union
 from factorgraph.messages.elimination import Update
 from factorgraph.messages.gaussian import Moments
-from factorgraph.schedules.chain import rules
-from factorgraph.schedules.chain.forward import ForwardWork
-from factorgraph.schedules.chain.work import Context, SliceWork, part
+from factorgraph.schedules.chain.sends import rules
+from factorgraph.schedules.chain.sends.forward import ForwardWork
+from factorgraph.schedules.chain.sends.work import Context, SliceWork, part
 
 Smoother = Literal["ec", "ep", "kim"]
 

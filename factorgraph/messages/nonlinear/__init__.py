@@ -1,0 +1,1 @@
+"""Gaussians through what is not linear: functions, flows, thresholds and angles."""

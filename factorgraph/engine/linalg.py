@@ -25,7 +25,7 @@ Key = TypeVar("Key")
 
 def join(arrays: Sequence[Array], axis: int, core: int = 1) -> Array:
     """Concatenate along a negative `axis`, broadcasting all but the last `core` axes."""
-    lead = np.broadcast_shapes(*(array.shape[:-core] for array in arrays))
+    lead = trace.common_shape(*[array.shape[:-core] for array in arrays])
     return np.concatenate(
         [
             x if x.shape[:-core] == lead else np.broadcast_to(x, lead + x.shape[-core:])

@@ -4,6 +4,7 @@ Every operation lands in the outermost scope where its arguments exist, which ho
 not depend on a loop. Equal operations are recorded once.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from factorgraph.engine.tree import kind
 
 #: Products of matrices larger than this look for zeros to skip.
 SPARSE = 16
+#: `np.broadcast_shapes`, which takes longer than most operations on small arrays, remembered.
+common_shape = functools.lru_cache(4096)(np.broadcast_shapes)
 
 
 class TraceError(TypeError):
@@ -127,8 +130,13 @@ class Recorder:
 
     def outermost(self, args: Sequence[TraceNode]) -> Scope:
         """Return the outermost scope in which an operation on `args` may run."""
-        floor = next(scope for scope in reversed(self.scopes) if scope.sealed)
-        return max([floor, *(arg.scope for arg in args)], key=lambda scope: scope.depth)
+        for found in reversed(self.scopes):
+            if found.sealed:
+                break
+        for arg in args:
+            if arg.scope.depth > found.depth:
+                found = arg.scope
+        return found
 
 
 RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
@@ -162,11 +170,11 @@ def record(
     current = recorder()
     key = (op, tuple(args), shape, of, attrs)
     for scope in current.scopes:
-        if key in scope.known:
-            return scope.known[key]
+        if node := scope.known.get(key):
+            return node
     scope = current.outermost(args) if args else current.scopes[0]
-    scope.known[key] = place(scope, op, args, shape, of, attrs)
-    return scope.known[key]
+    node = scope.known[key] = place(scope, op, args, shape, of, attrs)
+    return node
 
 
 def constant(value: Any) -> TraceNode:
@@ -186,7 +194,12 @@ def constant(value: Any) -> TraceNode:
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Return the strides, in elements, of a row-major array; zero on axes of length one."""
-    return tuple(math.prod(shape[axis + 1 :]) * (n > 1) for axis, n in enumerate(shape))
+    return _strides(*shape)
+
+
+@functools.lru_cache(4096)
+def _strides(*shape: int) -> tuple[int, ...]:
+    return tuple(int(math.prod(shape[axis + 1 :]) * (n > 1)) for axis, n in enumerate(shape))
 
 
 def layout(node: TraceNode) -> tuple[TraceNode, int, tuple[int, ...]]:
@@ -207,7 +220,9 @@ def view(base: TraceNode, shape: Sequence[int], offset: int, strides: Sequence[i
 
 def broadcast(node: TraceNode, shape: Sequence[int]) -> TraceNode:
     """Record `np.broadcast_to`."""
-    if np.broadcast_shapes(node.shape, shape) != tuple(shape):
+    if node.shape == shape:
+        return node
+    if common_shape(node.shape, tuple(shape)) != tuple(shape):
         raise ValueError(f"cannot broadcast shape {node.shape} to {tuple(shape)}")
     base, offset, strides = layout(node)
     return view(base, shape, offset, (0,) * (len(shape) - len(strides)) + strides)
@@ -244,7 +259,7 @@ def cast(node: TraceNode, of: type) -> TraceNode:
 
 def elementwise(name: str, args: Sequence[TraceNode], of: type) -> TraceNode:
     """Record a function of broadcast arrays, by its name in `native.lanes`."""
-    shape = np.broadcast_shapes(*(arg.shape for arg in args))
+    shape = common_shape(*(arg.shape for arg in args))
     return record("map", [broadcast(arg, shape) for arg in args], shape, of, name)
 
 
@@ -264,7 +279,7 @@ def matmul(left: TraceNode, right: TraceNode, upper: bool = False) -> TraceNode:
     (*_, rows, inner), (*_, depth, columns) = left.shape, right.shape
     if inner != depth:
         raise ValueError(f"cannot multiply shapes {left.shape} and {right.shape}")
-    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    stack = common_shape(left.shape[:-2], right.shape[:-2])
     if inner == 0:
         return constant(np.zeros((*stack, rows, columns)))
     if inner == columns > 8 and _is_identity(right):
@@ -288,7 +303,7 @@ def matmul(left: TraceNode, right: TraceNode, upper: bool = False) -> TraceNode:
 def cholesky(matrix: TraceNode, floor: TraceNode, share: float) -> TraceNode:
     """Record `linalg.cholesky`. The result has zeros added, so that its rows are whole vectors."""
     *_, n, m = matrix.shape
-    stack = np.broadcast_shapes(matrix.shape[:-2], floor.shape[:-1])
+    stack = common_shape(matrix.shape[:-2], floor.shape[:-1])
     joined = matrix.op == "concatenate" and matrix.attrs == len(matrix.shape) - 1
     parts = [*(matrix.args if joined else [matrix]), *[constant(np.zeros(-m % 8))] * (m % 8 > 0)]
     args = [broadcast(part, (*stack, n, part.shape[-1])) for part in parts]

@@ -35,7 +35,7 @@ CALLS = {
     "lag": lambda n: fg.stream(chain(n)).update({"y": 1.0}),
     "variable": lambda n: fg.Graph().real("wide", n**2),
     "range": lambda n: fg.infer(WALK, {"y": range(n**2)}),
-    "forecast": lambda n: fg.infer(WALK, sizes={"time": 2}).forecast(n**2),
+    "forecast": lambda n: fg.infer(WALK, sizes={"time": 2}, compiled=False).forecast(n**2),
     "sweeps": lambda n: fg.infer(mixture("n"), sizes={"n": n**2}),
 }
 

@@ -83,9 +83,9 @@ def test_a_frame_or_dataset_holds_a_variable_a_column():
     frame = pd.DataFrame(
         {"x": [0.0, 1, None, 2], "s": S}, index=pd.period_range("2001", periods=4, freq="Y")
     )
-    plain = fg.infer(g, {"x": frame.x.values, "s": S})["y"].mean
+    plain = fg.infer(g, {"x": frame.x.values, "s": S}, compiled=False)["y"].mean
     for data in (frame, frame.rename_axis("time").to_xarray()):
-        found = fg.infer(g, data)["y"].mean
+        found = fg.infer(g, data, compiled=False)["y"].mean
         assert_allclose(found, plain)
         assert found.indexes["time"].equals(frame.index)
         assert list(found.y.values) == ["left", "right"]
@@ -97,7 +97,7 @@ def test_one_sample_and_a_channel_that_is_all_missing():
 
 
 def test_labelled_results_do_not_share_their_coordinates():
-    first, second = (fg.infer(g, {"y": Y})["x"].mean for _ in range(2))
+    first, second = (fg.infer(g, {"y": Y}, compiled=False)["x"].mean for _ in range(2))
     second.time.attrs["units"] = "days"
     assert not first.time.attrs
     assert first.identical(xr.DataArray(first.values, {"time": range(4), "x": [0]}, name="mean"))

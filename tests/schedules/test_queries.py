@@ -135,7 +135,7 @@ def test_a_fit_sees_through_the_noise_of_particles():
         Normal(y, fg.select([[0.0], [3.0]], s), cov=fg.Parameter("R", 9.0)),
     )
     data = {"y": fg.sample(g, sizes={"time": 30}, parameters={"R": 1.0}, seed=0)["y"]}
-    fit = fg.fit(g, data, schedules.Particles(100), iterations=6, tol=0, compiled=False)
+    fit = fg.fit(g, data, schedules.Particles(100), iterations=6, tol=0)
     reached = fg.infer(g, data, parameters=fit, compiled=False).log_evidence
     assert reached > fg.fit(g, data, compiled=False).log_evidence - 0.5
     assert not fit.exact

@@ -1,5 +1,7 @@
 """Switching filters and smoothers against their textbook recursions, and the collapse policies."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -233,18 +235,22 @@ def test_a_switching_autoregression_with_one_gap_stays_near_exact(smoother):
     assert_allclose(post["x"].mean, truth["x"].mean, atol=0.1)
 
 
+@functools.cache
+def singular(seed):
+    """Return a switching graph with singular noise, its data and the exact posterior."""
+    g = random_model(np.random.default_rng(seed), 1 + seed % 2, 1, singular=True).template()
+    drawn = fg.sample(g, sizes={"time": 8}, seed=seed, compiled=False)
+    data = {name: drawn[name] for name in "yo"}
+    return g, data, fg.infer(g, data, schedules.Exact(), compiled=False)
+
+
 @pytest.mark.parametrize("seed", [3, 5, 30, 46])
 @pytest.mark.parametrize(
     ("smoother", "sds", "probability"), [("ep", 0.4, 0.05), ("ec", 1, 0.3), ("kim", 2, 0.5)]
 )
 def test_smoothers_stay_near_exact_under_singular_noise(seed, smoother, sds, probability):
-    g = random_model(np.random.default_rng(seed), 1 + seed % 2, 1, singular=True).template()
-    drawn = fg.sample(g, sizes={"time": 8}, seed=seed)
-    data = {name: drawn[name] for name in "yo"}
-    post, truth = (
-        fg.infer(g, data, each, compiled=False)
-        for each in (ForwardBackward(smoother=smoother), schedules.Exact())
-    )
+    g, data, truth = singular(seed)
+    post = fg.infer(g, data, ForwardBackward(smoother=smoother), compiled=False)
     spread = truth["x"].std + 1e-3
     assert (abs(post["x"].mean - truth["x"].mean) < sds * spread).all()
     assert (post["x"].std < 3 * spread).all()

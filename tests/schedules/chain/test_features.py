@@ -155,12 +155,25 @@ def test_a_plate_that_everything_is_over_runs_as_a_batch():
 
 
 def test_settled_covariances_change_no_answer():
-    g = models.linear_gaussian([[1, 1], [0, 1]], np.diag([1e-3, 1e-5]), [[1, 0]], 1.0, cov=10)
+    A, Q = np.array([[1.0, 1], [0, 1]]), np.diag([1e-3, 1e-5])
     y = rng.normal(size=1500).cumsum()
     y[900:905] = np.nan
-    fast, plain = (fg.infer(g, {"y": y}, compiled=each) for each in (True, False))
-    assert_allclose(fast["x"].mean, plain["x"].mean, rtol=0, atol=1e-10)
-    assert_allclose(fast["x"].cov, plain["x"].cov, rtol=0, atol=1e-12)
+    post = fg.infer(models.linear_gaussian(A, Q, [[1, 0]], 1.0, cov=10), {"y": y}, compiled=True)
+    means, covs, m, V = [], [], np.zeros(2), 10 * np.eye(2)
+    for reading in y:  # Kalman's filter and Rauch's smoother, with every covariance worked out
+        if not np.isnan(reading):
+            gain = V[0] / (V[0, 0] + 1)
+            m, V = m + gain * (reading - m[0]), V - np.outer(gain, gain) * (V[0, 0] + 1)
+        means.append(m)
+        covs.append(V)
+        m, V = A @ m, A @ V @ A.T + Q
+    for t in reversed(range(len(y) - 1)):
+        ahead = A @ covs[t] @ A.T + Q
+        J = np.linalg.solve(ahead, A @ covs[t]).T
+        means[t] = means[t] + J @ (means[t + 1] - A @ means[t])
+        covs[t] = covs[t] + J @ (covs[t + 1] - ahead) @ J.T
+    assert_allclose(post["x"].mean, means, rtol=0, atol=1e-10)
+    assert_allclose(post["x"].cov, covs, rtol=0, atol=1e-12)
 
 
 def test_parameters_apply_to_one_call_and_results_never_change():

@@ -111,8 +111,9 @@ post = fg.infer(paths, {}, schedules.ForwardBackward(), sizes={"time": 4})
 print(np.asarray(post["u"])[:3, 0].round(2))
 
 # %% [markdown]
-# `models.PathIntegralController` runs these messages after each measurement. It makes one more
-# repair: it averages the input over the next mode by that mode's prior, since no input picks it.
+# `models.PathIntegralController` runs these messages after each measurement. It averages the input
+# over the next mode by that mode's prior, since no input picks it. It also charges each mode for
+# how much it magnifies the filter's error.
 
 # %%
 pilot = models.PathIntegralController(model, goal=0.0, output_cost=40.0, input_cost=1.0, horizon=3)

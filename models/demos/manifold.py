@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from factorgraph.files import naming, replacing
+from factorgraph.models.demos import write
 from factorgraph.models.manifold import pictures
 from factorgraph.models.manifold.controller import PathIntegralController
 from factorgraph.models.manifold.learning import learn_manifold
@@ -35,11 +35,5 @@ def run(folder: Path) -> None:
     free, held = (np.sqrt((x**2).sum(1).mean()) for x in (path[:START], path[START + SETTLING :]))
     say(f"RMS distance from the goal: {free:.2f} left alone, {held:.2f} under control; drawing")
     longest = max(fresh, key=lambda episode: len(episode[0]))
-    figures = {
-        "tracking": pictures.tracking(model, *longest),
-        "control": pictures.control(path, START),
-    }
-    for name, figure in figures.items():
-        with naming(folder / f"manifold-{name}.png") as file, replacing(file) as draft:
-            figure.savefig(draft, dpi=100)
-        say(f"wrote {file}")
+    write(pictures.tracking(model, *longest), folder / "manifold-tracking.png")
+    write(pictures.control(path, START), folder / "manifold-control.png")

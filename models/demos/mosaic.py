@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from factorgraph.files import naming, replacing
+from factorgraph.models.demos import write
 from factorgraph.models.mosaic import BAYES, Mosaic, plot_trials, track
 from factorgraph.models.plants.switching import SwitchingPlant
 
@@ -29,6 +29,4 @@ def run(folder: Path) -> None:
             f"  {title}: {trial.used} modules, the right one {trial.accuracy:.1%} of the time, "
             f"{1e3 * trial.latency:.0f} ms after a switch; error {1e3 * trial.rmse:.2f} mm"
         )
-    with naming(folder / "mosaic.png") as file, replacing(file) as draft:
-        plot_trials(trials).savefig(draft, dpi=110)
-    print(f"  wrote {folder / 'mosaic.png'}")
+    write(plot_trials(trials), folder / "mosaic.png")

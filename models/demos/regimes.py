@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from factorgraph.expressions import select
-from factorgraph.files import naming, replacing
 from factorgraph.graph import Graph
+from factorgraph.models.demos import write
 from factorgraph.nodes import Categorical, Normal
 from factorgraph.schedules.inference import infer
 
@@ -89,6 +89,4 @@ def _draw(post: Any, growth: Any, path: Path) -> None:
     figure.legend(
         *bottom.get_legend_handles_labels(), ncols=2, loc="outside lower center", frameon=False
     )
-    with naming(path), replacing(path) as draft:
-        figure.savefig(draft, dpi=110)
-    print(f"  wrote {path}")
+    write(figure, path)

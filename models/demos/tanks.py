@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorgraph.expressions import select
-from factorgraph.files import naming, replacing
 from factorgraph.graph import Graph
+from factorgraph.models.demos import write
 from factorgraph.nodes import Categorical, Constraint, Cost, Normal
 from factorgraph.schedules.control.controller import Controller
 from factorgraph.schedules.control.simulation import simulate
@@ -105,6 +105,4 @@ def _draw(runs: "dict[str, xr.Dataset]", path: Path) -> None:
     pump.set_ylabel("pump, m a step")
     faults.set(ylabel="probability", xlabel="step", xlim=(0, STEPS - 1))
     faults.legend(loc="center left", frameon=False)
-    with naming(path), replacing(path) as draft:
-        figure.savefig(draft, dpi=110)
-    print(f"  wrote {path}")
+    write(figure, path)

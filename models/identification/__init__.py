@@ -1,1 +1,1 @@
-"""Closed-form estimates of states and dynamics, from which a fit can start."""
+"""Estimates of states and dynamics from recordings, and their refinement by least squares."""

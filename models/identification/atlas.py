@@ -9,6 +9,7 @@ import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import softmax
 
 from factorgraph.engine import linalg
 from factorgraph.models.identification import local
@@ -82,7 +83,7 @@ class Atlas:
         n, members = z.shape[1], np.eye(size)[kmeans(z, size, rng)]
         gate, bias = local.discriminant(z, members[:, members.any(0)])
         # Charts that overlap agree along their seams.
-        shares = _softmax((z @ gate.T + bias) / 2)
+        shares = softmax((z @ gate.T + bias) / 2, -1)
         C, _, d, noise = local.lines(rows, z, z[:, :0], shares)
         means, covs, _ = map(np.array, zip(*(Sample.of([z], w) for w in shares.T), strict=True))
         R = np.maximum(np.diag(noise), 1e-6 * np.trace(noise) + 1e-300)
@@ -101,12 +102,12 @@ class Atlas:
         """Return the expected point on the surface for outputs (..., outputs)."""
         centres, W, half_log_det, gain = self._likelihood
         surprise = np.matvec(W, self.linear.readings(y)[..., None, :] - centres)
-        shares = _softmax(-half_log_det - (surprise**2).sum(-1) / 2)
+        shares = softmax(-half_log_det - (surprise**2).sum(-1) / 2, -1)
         return np.vecmat(shares, self.means + np.matvec(gain, surprise))
 
     def outputs(self, readings: np.ndarray) -> np.ndarray:
         """Return the expected outputs at points (..., n)."""
-        shares = _softmax(readings @ self.gate.T + self.bias)
+        shares = softmax(readings @ self.gate.T + self.bias, -1)
         charted = np.matvec(self.C, readings[..., None, :]) + self.d
         return self.linear.outputs(np.vecmat(shares, charted))
 
@@ -117,7 +118,7 @@ class Atlas:
             misses = (self.outputs(self.means) - y) / self.linear.scale
             z = self.means[np.nansum(misses**2, -1).argmin()]
             y = self.outputs(z)
-        slope = self.linear.lift @ np.tensordot(_softmax(self.gate @ z + self.bias), self.C, 1)
+        slope = self.linear.lift @ np.tensordot(softmax(self.gate @ z + self.bias), self.C, 1)
         return slope, np.where(np.isnan(y), self.outputs(z), y) - slope @ z
 
     @functools.cached_property
@@ -129,11 +130,6 @@ class Atlas:
 def span(n: int) -> int:
     """Return how many linear dimensions a folded surface of n is taken to fill, at most."""
     return 8 * n + 8
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def isomap(rows: np.ndarray, n: int, neighbours: int) -> np.ndarray:

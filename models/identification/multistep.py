@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
+from scipy.special import softmax
 
 from factorgraph.models.identification.episodes import Episodes
 from factorgraph.models.identification.local import NEVER
@@ -83,14 +84,7 @@ class LocalModels(NamedTuple):
 
     def chances(self, x: np.ndarray) -> np.ndarray:
         """Return the modes' probabilities (rows, modes) after states (rows, n)."""
-        logits = x @ self.gate[:, :-1].T + self.gate[:, -1]
-        weights = np.exp(logits - logits.max(1, keepdims=True))
-        return weights / weights.sum(1, keepdims=True)
-
-    def moves(self, known: np.ndarray) -> np.ndarray:
-        """Return each mode's next state (rows, modes, n), from rows of ``[x, v]``."""
-        flat = self.lines.reshape(-1, known.shape[1])
-        return (known @ flat.T).reshape(len(known), len(self.lines), -1)
+        return softmax(x @ self.gate[:, :-1].T + self.gate[:, -1], 1)
 
     def run(
         self, start: np.ndarray, v: np.ndarray, low: np.ndarray, high: np.ndarray
@@ -128,10 +122,6 @@ class LocalModels(NamedTuple):
     def entries(self) -> np.ndarray:
         """All the numbers, end to end."""
         return np.concatenate([x.ravel() for x in self])
-
-    def everywhere(self, value: bool) -> "LocalModels":
-        """Return masks of the entries, each with one value."""
-        return LocalModels(*(np.full(x.shape, value) for x in self))
 
     def moved(self, step: np.ndarray) -> "LocalModels":
         """Return the model after a step in its `entries`."""
@@ -172,10 +162,6 @@ class Runs(NamedTuple):
             min(len(data.y), count * horizon),
         )
 
-    def errors(self, model: LocalModels, limits: np.ndarray) -> np.ndarray:
-        """Return a model's errors (step, run, output) after the start; NaN where `y` is."""
-        return (self.y - model.run(self.start, self.v, *limits) @ model.sensor.T)[1:]
-
 
 class Objective:
     """What a refinement lowers, for models of one size on some `runs`.
@@ -208,14 +194,15 @@ class Objective:
             np.zeros((shared, shared)),
         )
 
-    def minimised(self, model: LocalModels, free: LocalModels) -> LocalModels:
-        """Return a model of lower loss, by steps in the entries that are true in `free`."""
+    def minimised(self, model: LocalModels, fixed: LocalModels) -> LocalModels:
+        """Return a model of lower loss, by steps in the entries that are zero in `fixed`."""
 
         def judged(trial: LocalModels) -> tuple[float, Callable[[], Equations]]:
             misses = RunErrors(trial, self)
             return misses.loss, misses.equations
 
-        return levenberg_marquardt(model, judged, LocalModels.moved, free.entries, DAMPING, SETTLED)
+        free = fixed.entries == 0
+        return levenberg_marquardt(model, judged, LocalModels.moved, free, DAMPING, SETTLED)
 
     def promised(self, model: LocalModels) -> float:
         """Return the loss that the first step from a model is expected to reach."""
@@ -297,7 +284,8 @@ def _reach(model: LocalModels, start: np.ndarray, horizon: int) -> np.ndarray:
 
 def _apart(model: LocalModels, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the modes' probabilities, and how far each one's next state is from the mean."""
-    chances, moves = model.chances(known[:, : model.lines.shape[1]]), model.moves(known)
+    chances = model.chances(known[:, : model.lines.shape[1]])
+    moves = np.tensordot(known, model.lines, (1, 2))
     return chances, moves - np.vecmat(chances, moves)[:, None]
 
 

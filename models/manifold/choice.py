@@ -90,15 +90,15 @@ def _contest(folds: list["Rivals"], data: Episodes) -> Choice:
     best = modes = 1
     for modes in _sizes(first.route.modes):
         best = modes if beats(modes, best) else best
-        if best != modes >= 4:
+        if best != modes and modes >= 4:  # two may be too few to show a gain
             break
     # Where a linear model follows a hidden state throughout, its splits are the better start.
-    if first.route.per_component or not (
-        first.hidden and SHORT <= first.longest <= first.linear_reach
-    ):
+    followed = first.hidden and SHORT <= first.longest <= first.linear_reach
+    if first.route.per_component or not followed:
         best = MIXTURE if beats(MIXTURE, best) else best
     starts = [FilterPass(fold.rival(best).model, data) for fold in folds]
     starts.sort(key=lambda each: each.error(horizon))
+    # A short record leaves several models open: each fold's, and the next size if it is no worse.
     if best == 1 or len(folds) == 1:
         starts = starts[:1]
     elif 1 < best < modes and beats(modes, best, -price):

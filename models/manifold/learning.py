@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from factorgraph.errors import DataError, UnknownNameError, warn_unconverged
-from factorgraph.models.identification import atlas, gaps, selection
+from factorgraph.models.identification import atlas, causality, gaps
 from factorgraph.models.identification.atlas import Atlas
 from factorgraph.models.identification.episodes import (
     Episodes,
@@ -42,9 +42,10 @@ def learn_manifold(
 ) -> ManifoldModel:
     """Learn local linear models of a plant, on one state of few dimensions.
 
-    A variational mixture of regressions divides the state space, and EM fits everything. Its rivals
-    are a linear model and that model split into modes, refined on their errors several steps ahead.
-    The error on held-out data chooses, and is reported as the result's ``error``.
+    A variational mixture of regressions divides the state space, EM fits everything, and the modes
+    are made to agree where they overlap. Its rivals are a linear model and that model split into
+    modes, refined on their errors several steps ahead. The error on held-out data chooses, and is
+    reported as the result's ``error``.
 
     Parameters
     ----------
@@ -57,7 +58,7 @@ def learn_manifold(
         The most local models. By default 10, or 20 for over two states and 2,000 samples, or fewer
         where the data are short.
     seed
-        For the modes' first regions.
+        For the mixture's first regions.
     route
         Where EM starts: from states in one ``"shared"`` basis, or as in the paper from a subspace
         identification ``"per-component"``, aligned afterwards.
@@ -96,8 +97,8 @@ def learn_manifold(
     whole = gaps.filled(data.y, n, atlas.span(n), rng)
     projection = _reader(whole, n, charts, rng)
     data, filled = (replace(data, y=projection.readings(y)) for y in (data.y, whole))
-    feedback = selection.has_feedback(filled)
-    D = None if feedback or isinstance(projection, Atlas) else selection.feedthrough(filled, n)
+    feedback = causality.has_feedback(filled)
+    D = None if feedback or isinstance(projection, Atlas) else causality.feedthrough(filled, n)
     if D is not None:
         data = replace(data, y=np.where(np.isnan(data.u).any(1)[:, None], np.nan, data.y))
     gated = switching == "gated"

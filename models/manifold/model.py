@@ -175,8 +175,6 @@ class ManifoldModel:
 
     def _recording(self, y: Any, u: Any) -> tuple[np.ndarray, np.ndarray]:
         y, u = recording(y, u, len(self.projection.offset), len(self.input_scale), self.channels)
-        # The last input may lack. It is seen only by feedthrough, and is then taken to be held.
-        u[-1:] = np.where(np.isnan(u[-1:]), np.nan_to_num(u[-2:][:1]), u[-1:])
         return self.projection.readings(y), u
 
     def _filtered(self, readings: np.ndarray, u: np.ndarray) -> Any:

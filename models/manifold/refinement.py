@@ -50,6 +50,7 @@ class FilterPass:
         g = graphs.recordings(_with_own_inputs(model.arrays))
         problem = Problem.read(g, end_to_end(data))
         refs, (p, n), ages = [g["x"].prev, g["x"]], model.arrays["C"].shape, data.ages
+        # Asking for the joint belief alone saves a pass, and its kernel.
         binding = Filter("gpb1").bind_joint(twin := shared(problem), refs)
         self.steps = binding.result(problem, binding.run(twin)).joint(*refs)
         x = self.states = np.vstack([np.full(n, np.nan), self.steps.values[:, n:]])
@@ -61,7 +62,8 @@ class FilterPass:
     def squares(self, horizon: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the sums and the counts (step, output) of the squared errors of many runs."""
         runs = Runs.of(self.data, self.states, horizon, 2 * RUN_SAMPLES)
-        errors = runs.errors(self.means, self.model.limits)
+        paths = self.means.run(runs.start, runs.v, *self.model.limits)
+        errors = (runs.y - paths @ self.means.sensor.T)[1:]
         return np.nansum(errors**2, 1), (~np.isnan(errors)).sum(1)
 
     def error(self, horizon: int, variance: float = 1.0) -> float:
@@ -99,10 +101,10 @@ def on_steps(model: Learned, data: Episodes) -> Learned:
     white = np.linalg.inv(np.linalg.cholesky(arrays["Q"]))
     start = means._replace(sensor=np.pad(white, ((0, 0), (0, v.shape[-1]))))
     runs = Runs(before, np.stack([np.nan * after, after @ white.T]), v, len(times))
-    free, own_inputs = start.everywhere(True), np.ndim(arrays.get("B")) == 3
-    free.sensor[:], free.lines[..., n:-1] = False, own_inputs
+    fixed, own_inputs = LocalModels(*map(np.zeros_like, start)), np.ndim(arrays.get("B")) == 3
+    fixed.sensor[:], fixed.lines[..., n:-1] = True, not own_inputs
     unbounded = np.outer([-np.inf, np.inf], np.ones(n))
-    found = Objective(start, runs, unbounded, multistep.IN_STEPS).minimised(start, free)
+    found = Objective(start, runs, unbounded, multistep.IN_STEPS).minimised(start, fixed)
     misses = after - found.run(before, v, *unbounded)[1, :, :n]
     changed = found.arrays(len(arrays["A"]), False)
     changed = {name: changed[name] for name in ["A", "b", "gate", "gate_bias", *"B" * own_inputs]}
@@ -118,12 +120,12 @@ def on_runs(now: FilterPass, horizon: int, start: LocalModels | None = None) -> 
     """
     best, least = now, now.error(horizon)
     arrays, means = now.model.arrays, start or now.means
-    free = means.everywhere(True)
-    free.sensor[:, len(arrays["Q"]) : -1] = "D" in arrays
+    fixed = LocalModels(*map(np.zeros_like, means))
+    fixed.sensor[:, len(arrays["Q"]) : -1] = "D" not in arrays
     for turn in range(ROUNDS):
         if (objective := now.objective(means, horizon)) is None:
             break
-        means = objective.minimised(means, free)
+        means = objective.minimised(means, fixed)
         arrays = arrays | means.arrays(len(arrays["A"]), "D" in arrays)
         # Other noise gives other states to start from, which the later rounds get used to.
         arrays = arrays if turn else with_noise(arrays, now.data)

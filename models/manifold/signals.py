@@ -30,7 +30,10 @@ def recording(y: Any, u: Any, p: int, m: int, names: Channels) -> tuple[np.ndarr
     """Return outputs (time, p) and inputs (time, m), with their channels in a model's order."""
     require_same_times(y, u)
     y = signal(y, "y", p, names.y)
-    return y, paired(y, inputs(u, m, names.u, len(y)))
+    u = paired(y, inputs(u, m, names.u, len(y)))
+    # The last input may lack. It is seen only by feedthrough, and is then taken to be held.
+    u[-1:] = np.where(np.isnan(u[-1:]), np.nan_to_num(u[-2:][:1]), u[-1:])
+    return y, u
 
 
 def named(u: np.ndarray) -> dict[str, np.ndarray]:

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from factorgraph.models.identification import selection
+from factorgraph.models.identification import causality
 from factorgraph.models.identification.episodes import Episodes
 from factorgraph.models.identification.multistep import (
     LocalModels,
@@ -50,5 +50,5 @@ def test_feedthrough_is_found_only_where_there_is_some(D):
     rng = np.random.default_rng(0)
     u = np.convolve(rng.normal(size=500), [1.0, 0.8], "same")
     y = np.convolve(u, [D, 1.0, 0.5])[:500] + 0.1 * rng.normal(size=500)
-    found = selection.feedthrough(Episodes.read([(y, u)]), 2)
+    found = causality.feedthrough(Episodes.read([(y, u)]), 2)
     assert found == pytest.approx(D, abs=0.02) if D else found is None

@@ -50,6 +50,7 @@ def test_suggests_the_order_and_predicts_down_to_the_noise():
     y, u = record(200, 0.2, seed=1)
     predicted = model.predict(y, u)
     assert np.std((predicted - y)[5:]) == pytest.approx(0.2, rel=0.15)
+    np.testing.assert_allclose(model.predict(y, u[:-1])[:-1], predicted[:-1], atol=1e-9)
     y[100:] += 9
     np.testing.assert_allclose(model.predict(y, u)[:101], predicted[:101], atol=1e-9)
 

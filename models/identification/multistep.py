@@ -18,6 +18,7 @@ from factorgraph.models.identification.episodes import Episodes
 from factorgraph.models.identification.local import NEVER
 from factorgraph.models.identification.prediction_error import (
     EXACT,
+    SETTLED,
     Equations,
     damped_step,
     levenberg_marquardt,
@@ -27,8 +28,8 @@ from factorgraph.models.identification.prediction_error import (
 OVERLAP = 6
 #: The most states at which the scatter of the modes is measured.
 MOST_STATES = 400
-#: The damping of the first step, and the gain in the loss that is too small for another.
-DAMPING, SETTLED = 1e-2, 3e-3
+#: The damping of the first step.
+DAMPING = 1e-2
 #: About how many numbers of the Jacobian are made at a time.
 AT_ONCE = 10**6
 
@@ -47,10 +48,6 @@ class Penalties(NamedTuple):
     scatter: float
     lines: float
     gate: float
-
-
-#: For free runs, whose errors are few and correlated; and for single steps between states.
-IN_RUNS, IN_STEPS = Penalties(0.1, 30.0, 0.01), Penalties(0.5, 0.01, 0.001)
 
 
 class LocalModels(NamedTuple):
@@ -194,7 +191,9 @@ class Objective:
             np.zeros((shared, shared)),
         )
 
-    def minimised(self, model: LocalModels, fixed: LocalModels) -> LocalModels:
+    def minimised(
+        self, model: LocalModels, fixed: LocalModels, settled: float = SETTLED
+    ) -> LocalModels:
         """Return a model of lower loss, by steps in the entries that are zero in `fixed`."""
 
         def judged(trial: LocalModels) -> tuple[float, Callable[[], Equations]]:
@@ -202,7 +201,7 @@ class Objective:
             return misses.loss, misses.equations
 
         free = fixed.entries == 0
-        return levenberg_marquardt(model, judged, LocalModels.moved, free, DAMPING, SETTLED)
+        return levenberg_marquardt(model, judged, LocalModels.moved, free, DAMPING, settled)
 
     def promised(self, model: LocalModels) -> float:
         """Return the loss that the first step from a model is expected to reach."""

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import statistics
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,8 +23,10 @@ MIXTURE = 0
 SHORT, LONGEST = 8, 128
 #: A model is clearly better than another with this share of its error.
 CLEARLY = 0.75
-#: The least that each doubling of the modes must take off the log of the held-out error.
+#: The least that each doubling of the modes must take off the log of the error.
 PARSIMONY = 0.02
+#: The weight of the held-out error against the training error, as in Efron's .632 estimator.
+HELD_OUT = 0.632
 #: The most samples that start a rival.
 START_SAMPLES = 5000
 #: Stands for no limit on a linear model's states, and keeps an unstable one from overflowing.
@@ -77,18 +80,18 @@ def _contest(folds: list["Rivals"], data: Episodes) -> Choice:
     # Half the standard error of the log of an error, counting runs that do not overlap.
     price = max(PARSIMONY, math.sqrt(horizon / (8 * len(data.y))))
 
-    def logs(modes: int, count: int = len(folds)) -> float:
-        return float(np.log([fold.error(modes) for fold in folds[:count]]).mean())
+    def loss(modes: int, count: int = len(folds)) -> float:
+        return statistics.fmean(fold.loss(modes) for fold in folds[:count])
 
-    def beats(modes: int, other: int, cost: float = price) -> bool:
+    def beats(modes: int, other: int) -> bool:
         """A rival that falls clearly behind, beyond chance, is spared the remaining folds."""
-        sizes = [k or first.mixture.live.sum() for k in (modes, other)]
-        behind = 4 * price - np.log(CLEARLY)
-        ahead = (logs(modes, k + 1) < logs(other, k + 1) + behind for k in range(len(folds)))
-        return all(ahead) and logs(modes) + cost * np.log2(sizes[0] / sizes[1]) < logs(other)
+        ours, theirs = (k or first.mixture.live.sum() for k in (modes, other))
+        behind = 4 * price - math.log(CLEARLY)
+        ahead = (loss(modes, k + 1) < loss(other, k + 1) + behind for k in range(len(folds)))
+        return all(ahead) and loss(modes) + price * math.log2(ours / theirs) < loss(other)
 
-    best = modes = 1
-    for modes in _sizes(first.route.modes):
+    best, sizes = 1, _sizes(first.route.modes)
+    for modes in sizes:
         best = modes if beats(modes, best) else best
         if best != modes and modes >= 4:  # two may be too few to show a gain
             break
@@ -98,13 +101,14 @@ def _contest(folds: list["Rivals"], data: Episodes) -> Choice:
         best = MIXTURE if beats(MIXTURE, best) else best
     starts = [FilterPass(fold.rival(best).model, data) for fold in folds]
     starts.sort(key=lambda each: each.error(horizon))
-    # A short record leaves several models open: each fold's, and the next size if it is no worse.
     if best == 1 or len(folds) == 1:
         starts = starts[:1]
-    elif 1 < best < modes and beats(modes, best, -price):
-        starts += [FilterPass(fold.rival(modes).model, data) for fold in folds]
+    else:  # a short record leaves several models open: each fold's, also of other small sizes
+        near = (k for k in sizes if best != k <= max(best, 4) and loss(k) < loss(best) + 4 * price)
+        starts += [FilterPass(fold.rival(k).model, data) for k in near for fold in folds]
     model, *others = (refinement.on_runs(start, horizon).model for start in starts)
-    return Choice(model, math.exp(logs(best)), math.exp(logs(1)), horizon, tuple(others))
+    errors = (statistics.geometric_mean(fold.error(k) for fold in folds) for k in (best, 1))
+    return Choice(model, next(errors), next(errors), horizon, tuple(others))
 
 
 def _sizes(most: int) -> list[int]:
@@ -135,6 +139,7 @@ class Rivals:
         #: The refined model with so many modes, and its held-out error.
         self.rival = functools.cache(self._rival)
         self.error = functools.cache(lambda modes: self.judged(self.rival(modes).model))
+        self.loss = functools.cache(self._loss)
 
     @functools.cached_property
     def mixture(self) -> Learned:
@@ -177,6 +182,11 @@ class Rivals:
         if (found := self.linear_reach) < self.longest:
             found = max(found, self._foreseen(self.mixture, 0.05))
         return found if found >= SHORT else 1
+
+    def _loss(self, modes: int) -> float:
+        """Return the log error that a rival is chosen by. Held-out errors alone vary too much."""
+        own = self.rival(modes).error(self.horizon, self._variance)
+        return HELD_OUT * math.log(self.error(modes)) + (1 - HELD_OUT) * math.log(own)
 
     def judged(self, model: Learned) -> float:
         """Return a model's held-out RMS error, over the outputs' standard deviation."""

@@ -117,14 +117,14 @@ class ManifoldModel:
     def simulate(self, u: Any, y_start: Any = None, seed: Any = 0) -> np.ndarray:
         """Return the free run (len(u), outputs) under inputs `u`, which begins with `y_start`.
 
-        It is the mean path of a `refined` model, averaged with those of any `others`, and otherwise
-        the mean of sampled paths. Each is kept between `low` and `high`.
+        It is the mean path of a `refined` model, and otherwise the mean of sampled paths; with
+        `others`, the median of theirs and its own. Each is kept between `low` and `high`.
         """
         projection, u = self.projection, inputs(u, len(self.input_scale), self.channels.u)
         start = first_outputs(y_start, len(projection.offset), self.channels.y, len(u))
         known, rng = len(start), generator(seed)
         runs = [x._run(projection.readings(start), u, rng) for x in (self, *self.others)]
-        found = projection.outputs(np.mean(runs, 0))
+        found = projection.outputs(np.median(runs, 0))
         found[:known] = np.where(np.isnan(start), found[:known], start)
         return found
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from factorgraph.data.problem import Problem
 from factorgraph.errors import DataError, inner_iterations
-from factorgraph.models.identification import multistep
 from factorgraph.models.identification.episodes import Episodes
-from factorgraph.models.identification.multistep import LocalModels, Objective, Runs
+from factorgraph.models.identification.multistep import LocalModels, Objective, Penalties, Runs
 from factorgraph.models.manifold import graphs, mixture
 from factorgraph.models.manifold.mixture import FLOOR, Learned, extent
 from factorgraph.models.manifold.signals import end_to_end
@@ -21,17 +20,23 @@ from factorgraph.schedules.chain.schedules import Filter, ForwardBackward
 from factorgraph.schedules.fitting.fit import fit
 from factorgraph.skeleton import shared
 
+#: For single steps between states, and for free runs, whose errors are correlated.
+IN_STEPS, IN_RUNS = Penalties(0.5, 0.01, 0.001), Penalties(0.1, 30.0, 0.01)
+#: Runs that cover no more samples than this are easily overfitted, so the modes are kept closer.
+FEW, IN_FEW_RUNS = 2000, IN_RUNS._replace(scatter=0.3)
 #: The most samples that set a model's noise, and that a refinement reads.
 NOISE_SAMPLES, RUN_SAMPLES = 2000, 20000
 #: The most numbers in the Jacobian of runs, and the fewest errors for each entry refined.
 MOST_NUMBERS, FEWEST_ERRORS = 4 * 10**6, 4
 #: The most pairs of points that stand for the beliefs about single steps.
 MOST_PAIRS = 4000
+#: The fit to those starts close, and ends once a step gains less than this share.
+STEPS_SETTLED = 3e-3
 #: How often states are filtered afresh and the model refined from them, unless that changes the
 #: error by less than this share.
 ROUNDS, SETTLED = 4, 0.1
-#: A refined model's states may leave their range in the data by this share of it.
-MARGIN = 0.5
+#: A refined model's states may leave their range in the data by this many times that range.
+MARGIN = 1.5
 
 
 class FilterPass:
@@ -79,7 +84,7 @@ class FilterPass:
             return None
         limits = extent(self.states, MARGIN) if len(means.lines) > 1 else self.model.limits
         runs = Runs.of(self.data, self.states, horizon, samples)
-        return Objective(means, runs, limits, multistep.IN_RUNS)
+        return Objective(means, runs, limits, IN_RUNS if runs.samples > FEW else IN_FEW_RUNS)
 
 
 def on_steps(model: Learned, data: Episodes) -> Learned:
@@ -104,7 +109,7 @@ def on_steps(model: Learned, data: Episodes) -> Learned:
     fixed, own_inputs = LocalModels(*map(np.zeros_like, start)), np.ndim(arrays.get("B")) == 3
     fixed.sensor[:], fixed.lines[..., n:-1] = True, not own_inputs
     unbounded = np.outer([-np.inf, np.inf], np.ones(n))
-    found = Objective(start, runs, unbounded, multistep.IN_STEPS).minimised(start, fixed)
+    found = Objective(start, runs, unbounded, IN_STEPS).minimised(start, fixed, STEPS_SETTLED)
     misses = after - found.run(before, v, *unbounded)[1, :, :n]
     changed = found.arrays(len(arrays["A"]), False)
     changed = {name: changed[name] for name in ["A", "b", "gate", "gate_bias", *"B" * own_inputs]}

@@ -50,7 +50,7 @@ def test_a_kink_gets_two_modes_and_the_errors_are_reported(tmp_path):
     assert free_run_error(again, 0.4) == free_run_error(model, 0.4)
 
 
-def test_a_free_run_averages_the_models_that_a_short_record_leaves_open(tmp_path):
+def test_a_free_run_is_the_median_of_the_models_that_a_short_record_leaves_open(tmp_path):
     # The lag is hidden behind a second one, so the linear model is split.
     y, u = recorded(0.4, seed=0)
     y = scipy.signal.lfilter([0.5], [1, -0.5], y - 0.05 * u - 4.85)
@@ -59,7 +59,7 @@ def test_a_free_run_averages_the_models_that_a_short_record_leaves_open(tmp_path
     assert np.std(run[:, 0] - y) < 0.03
     alone = [x.simulate(u, y[:10]) for x in (replace(model, others=()), *model.others)]
     assert abs(alone[0] - alone[1]).max() > 1e-4
-    np.testing.assert_allclose(run, np.mean(alone, 0))
+    np.testing.assert_allclose(run, np.median(alone, 0))
     fg.save(model, tmp_path / "model.nc")
     np.testing.assert_allclose(fg.load(tmp_path / "model.nc").simulate(u, y[:10]), run, atol=1e-12)
 

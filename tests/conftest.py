@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from threadpoolctl import threadpool_limits
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 # Workers inherit these. Each has a core, on which another's idle BLAS threads would spin.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(name, "1")
+threadpool_limits(1, "blas")  # a plugin may have loaded NumPy already
 gc.set_threshold(100_000)
 settings.register_profile(
     "seeded",

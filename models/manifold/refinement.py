@@ -106,7 +106,7 @@ def on_steps(model: Learned, data: Episodes) -> Learned:
     white = np.linalg.inv(np.linalg.cholesky(arrays["Q"]))
     start = means._replace(sensor=np.pad(white, ((0, 0), (0, v.shape[-1]))))
     runs = Runs(before, np.stack([np.nan * after, after @ white.T]), v, len(times))
-    fixed, own_inputs = LocalModels(*map(np.zeros_like, start)), np.ndim(arrays.get("B")) == 3
+    fixed, own_inputs = LocalModels(*map(np.zeros_like, start)), np.ndim(arrays.get("B", 0)) == 3
     fixed.sensor[:], fixed.lines[..., n:-1] = True, not own_inputs
     unbounded = np.outer([-np.inf, np.inf], np.ones(n))
     found = Objective(start, runs, unbounded, IN_STEPS).minimised(start, fixed, STEPS_SETTLED)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from factorgraph.engine.native import contractions, fusion, pipelining
+from factorgraph.engine.native import fusion, pipelining
 from factorgraph.engine.native.ir import BIT, BYTE, INT, Value
 from factorgraph.engine.native.machine import (
     Operand,
@@ -129,11 +129,6 @@ class Lowering(ArrayOperations):
             )
             near = self._combined("less_equal", [gap, slack], bool)
         return self._all(near)
-
-    def _all(self, flags: Operand) -> Value:
-        verdict = self.machine.allocate((1,) * len(flags.shape), bool)
-        contractions.reduce(self.machine, "logical_and", flags, range(len(flags.shape)), verdict)
-        return self._number(verdict)
 
     def _unless_settled(self, node: TraceNode, *_: Operand) -> None:
         (scope,) = node.blocks

@@ -192,6 +192,11 @@ class ArrayOperations:
         function = functools.partial(self.machine.lanes.apply, name, of=kind)
         return Mapped(args[0].shape, function, args, COSTS.get(name, 1) + sum(map(cost, args)))
 
+    def _all(self, flags: Operand) -> Value:
+        verdict = self.machine.allocate((1,) * len(flags.shape), bool)
+        contractions.reduce(self.machine, "logical_and", flags, range(len(flags.shape)), verdict)
+        return self._number(verdict)
+
     def _map(self, node: TraceNode, *args: Operand) -> Operand:
         return self._lazily(node, self._combined(node.attrs, args, node.kind))
 

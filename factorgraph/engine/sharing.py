@@ -1,4 +1,4 @@
-"""Sharing the independent iterations of a program out among threads."""
+"""How many threads to use, and sharing the independent iterations of a program out among them."""
 
 import contextlib
 import contextvars
@@ -6,6 +6,7 @@ import copy
 import itertools
 import os
 import sys
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -39,6 +40,35 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _alone.reset(token)
+
+
+class _BlasLimit(contextlib.ContextDecorator):
+    """Keeps BLAS to one thread for as long as any caller is inside: its limit is the process's.
+
+    NumPy and SciPy each have a pool of threads. Over many small calls those fight for the cores,
+    with each other and with any other program, and can take several times as long as one thread.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        import scipy.linalg  # noqa: F401  (only a library that is loaded can be limited)
+        from threadpoolctl import threadpool_limits
+
+        with self._lock:
+            if not self._inside:
+                self._limits = threadpool_limits(1, "blas")
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limits.restore_original_limits()
+
+
+one_blas_thread = _BlasLimit()
 
 
 def in_dask_worker() -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from factorgraph.engine.sharing import one_blas_thread
 from factorgraph.errors import DataError
 from factorgraph.models.identification.causality import MOST_COLUMNS, has_feedback
 from factorgraph.models.identification.episodes import Episodes
@@ -79,6 +80,7 @@ def windows(episodes: Episodes, order: int | None) -> list[int]:
     ]
 
 
+@one_blas_thread
 def selected(
     episodes: Episodes, order: int | None, tried: Sequence[int]
 ) -> tuple[Realisation, int]:

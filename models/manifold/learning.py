@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from factorgraph.engine.sharing import one_blas_thread
 from factorgraph.errors import DataError, UnknownNameError, warn_unconverged
 from factorgraph.models.identification import atlas, causality, gaps
 from factorgraph.models.identification.atlas import Atlas
@@ -28,6 +29,7 @@ MODES, AMPLE = 10, 2000
 STEPS = 10
 
 
+@one_blas_thread
 def learn_manifold(
     episodes: Any,
     state_dim: int,

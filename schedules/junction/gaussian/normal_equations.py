@@ -4,13 +4,12 @@ It takes a tenth of the time of rotating the rows, and loses twice as many digit
 that loss as it goes, and declines where it is too great.
 """
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from factorgraph.engine.sharing import one_blas_thread
 from factorgraph.messages.elimination import HALF_LOG_TWO_PI
 from factorgraph.messages.rows import Conditional, Rows
 from factorgraph.schedules.junction.gaussian.forest import GaussianForest
@@ -21,8 +20,6 @@ PROBES = 2
 SIDES = 1 + PROBES
 #: From this many variables on, LAPACK's triangular inverse repays the import of SciPy.
 MANY_CELLS = 2000
-
-_BLAS = threading.Lock()  # its limits are the whole process's
 
 
 class NormalEquations:
@@ -79,7 +76,7 @@ class NormalEquations:
             return None
         if len(sources[0].values) > 1 or len(self._own) < MANY_CELLS:
             return self._inward(sources, worst, damping, _by_numpy)
-        with _one_blas_thread():
+        with one_blas_thread:
             return self._inward(sources, worst, damping, _by_lapack)
 
     def _inward(
@@ -153,16 +150,6 @@ def _by_numpy(matrix: np.ndarray) -> Any:
         return np.linalg.inv(np.linalg.cholesky(matrix).mT).mT
     except np.linalg.LinAlgError:
         return None
-
-
-@contextlib.contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """NumPy and SciPy each have a pool of threads, which fight for the cores if calls alternate."""
-    import scipy.linalg  # noqa: F401  (only a library that is loaded can be limited)
-    from threadpoolctl import threadpool_limits
-
-    with _BLAS, threadpool_limits(1, "blas"):
-        yield
 
 
 def _by_lapack(matrix: np.ndarray) -> Any:

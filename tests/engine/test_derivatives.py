@@ -25,7 +25,7 @@ A, X = rng.normal(size=(4, 4)), rng.normal(size=4)
 
 def complex_step(function, x):
     steps = 1e-100j * np.eye(x.size).reshape(-1, *x.shape)
-    with np.errstate(divide="ignore"):  # on ARM, NumPy's complex det raises that flag for nothing
+    with np.errstate(all="ignore"):  # on ARM, the complex det raises flags for no reason
         columns = [np.asarray(function(x + step)).imag / 1e-100 for step in steps]
     return np.stack(columns, -1).reshape(columns[0].shape + x.shape)
 
